@@ -1,0 +1,1 @@
+"""The optimizer. Its public names are exported by `jaxmuon`."""

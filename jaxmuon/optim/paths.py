@@ -1,0 +1,25 @@
+"""Names for the leaves of a parameter tree, the same for plain dicts, Linen and NNX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+_BOX_KEY = jax.tree_util.GetAttrKey("value")
+
+
+def _path(keys: jax.tree_util.KeyPath) -> str:
+    # Flax boxes a leaf as `.value`, and `nnx.Optimizer` shows that box to `init` but not to `update`.
+    unboxed = keys[:-1] if keys and keys[-1] == _BOX_KEY else keys
+    return jax.tree_util.keystr(unboxed, simple=True, separator="/")
+
+
+def leaves_by_path(tree: PyTree) -> dict[str, Any]:
+    """Returns each leaf under its keys joined by `/`."""
+    return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def map_with_path(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """Like `jax.tree.map`, but `fn` takes the leaf's path first."""
+    return jax.tree.map_with_path(lambda keys, *leaves: fn(_path(keys), *leaves), tree, *rest)

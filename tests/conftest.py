@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# A collective that only some devices reach would otherwise hang the suite.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_collective_call_terminate_timeout_seconds=120"
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    return Path(__file__).parent / "data"
