@@ -1,0 +1,203 @@
+"""The `Pipeline` class."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike, Float, Key, PyTree
+
+from pipeline.executor import Executor, Plan
+from pipeline.layers import Layers, Role, take_apart
+from pipeline.ops import LossFn, vary
+from pipeline.schedule import assign_chunks, make_schedule
+from pipeline.storage import STAGE, Place, Stacked, Storage, axes_of
+
+LossAndStats = tuple[Float[Array, ""], dict[str, PyTree]]
+
+
+class Pipeline:
+    """Computes `x = layer(x)` down a list of layers, then a loss and its gradient, across the stages of a mesh.
+
+    Layers that share a module or a `Param` are tied. Such a weight is one leaf of the parameters and of the gradients,
+    so no norm can count it twice. The backward pass recomputes each layer from its input.
+
+    Args:
+        layers: NNX modules or plain functions of one pytree, as a list or as an ordered mapping from path to layer.
+            They may be abstract, from `nnx.eval_shape`.
+        loss_fn: Maps the last layer's output and the targets of a microbatch to a scalar.
+        mesh: Has an axis `"stage"`.
+        microbatches: How many parts each device's share of the batch is cut into.
+        schedule: `"1f1b"` or `"gpipe"`.
+        chunks_per_stage: Above 1, stages take turns: chunk k lives on stage k mod the number of stages.
+        layout: The number of layers in each chunk. By default they are spread evenly.
+        count_fn: Counts a microbatch's targets. With it, `loss_fn` returns a sum, and the loss is the total over the
+            total count. Without it, the loss is the mean over microbatches.
+        batch_axes: The mesh axes that split the batch. By default `"data"`, if the mesh has it.
+        specs: Globs over paths, the first match winning, to a `PartitionSpec` over the other axes. Layers see the
+            local shards of such variables.
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        loss_fn: LossFn,
+        mesh: Mesh,
+        *,
+        microbatches: int,
+        schedule: Literal["1f1b", "gpipe"] = "1f1b",
+        chunks_per_stage: int = 1,
+        layout: Sequence[int] | None = None,
+        count_fn: Callable[[Any], ArrayLike] | None = None,
+        batch_axes: str | Sequence[str] | None = None,
+        specs: Mapping[str, PartitionSpec] | None = None,
+    ) -> None:
+        for name, count in {"microbatches": microbatches, "chunks_per_stage": chunks_per_stage}.items():
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be a positive integer, but is {count!r}.")
+        if STAGE not in mesh.axis_names:
+            raise ValueError(f"mesh needs an axis named {STAGE!r}, but has {mesh.axis_names}.")
+        if batch_axes is None:
+            batch_axes = ["data"] if "data" in mesh.axis_names else []
+        batch_axes = tuple(jax.tree.leaves(batch_axes))
+        if not set(batch_axes) <= set(mesh.axis_names) - {STAGE}:
+            raise ValueError(f"batch_axes is {batch_axes}, but may name only the mesh's axes other than {STAGE!r}.")
+        parts, stages = take_apart(layers), mesh.shape[STAGE]
+        chunks = assign_chunks(len(parts), stages * chunks_per_stage, layout)
+        self._storage = Storage(parts, [chunk % stages for chunk in chunks], mesh, specs or {})
+        table = make_schedule(schedule, stages, chunks_per_stage, microbatches)
+        self._plan = Plan(parts, chunks, self._storage, table, loss_fn, batch_axes)
+        self._microbatches = microbatches
+        self._parts = microbatches * math.prod(mesh.shape[axis] for axis in batch_axes)
+        self._count_fn = count_fn
+        self._jitted = jax.jit(self._sharded_run, static_argnames="backward")
+
+    @property
+    def shardings(self) -> dict[str, NamedSharding]:
+        """The shardings of `params()` and of its gradients."""
+        return self._shardings(Role.PARAM)
+
+    @property
+    def places(self) -> dict[str, Place]:
+        """The (stack, stage, slot) of each plain path in `params()` and `state()`. Tied ones have no stage or slot."""
+        return dict(self._storage.places)
+
+    def params(self) -> Stacked:
+        """The layers' parameters: `[stage, slot, ...]` stacks of like layers, padded with zeros, and tied weights."""
+        return self._stack_current(Role.PARAM)
+
+    def state(self) -> Stacked:
+        """The variables that are neither parameters nor random streams, stacked like `params()`."""
+        return self._stack_current(Role.STATE)
+
+    def abstract_params(self) -> nnx.State:
+        """The plain model's tree of parameter shapes, to write per-parameter options against."""
+        values = {path: variable.value for path, variable in self._storage.with_role(Role.PARAM).items()}
+        return self._storage.plain_tree({path: jax.ShapeDtypeStruct(v.shape, v.dtype) for path, v in values.items()})
+
+    def stack(self, tree: PyTree) -> Stacked:
+        """Stacks a plain tree of parameters or state. It inverts `unstack`."""
+        return self._storage.stack(self._storage.by_path(tree))
+
+    def unstack(self, stacked: Stacked) -> nnx.State:
+        """Returns the plain tree of stacked parameters, gradients or state. Every stage gets all of it."""
+        return self._storage.unstack(stacked)
+
+    def stack_options(self, tree: PyTree) -> dict[str, Any]:
+        """Carries per-parameter options over from the plain tree.
+
+        Numbers and masks become `[stage, slot]` arrays, with 0 for padding. Anything else, such as an optimizer rule,
+        must agree within a stack.
+        """
+        return self._storage.stack_options(self._storage.by_path(tree))
+
+    def value_and_grad(
+        self,
+        params: Stacked,
+        inputs: PyTree,
+        targets: PyTree,
+        *,
+        state: Stacked | None = None,
+        key: Key[Array, ""] | None = None,
+    ) -> tuple[LossAndStats, Stacked]:
+        """Returns `(loss, stats), grads` for a batch.
+
+        Args:
+            params: Shaped like `params()`, in any floating-point dtypes.
+            inputs: The first layer's input, with the batch on the first axis of every leaf.
+            targets: For `loss_fn`, batched likewise.
+            state: Shaped like `state()`, if the layers have any.
+            key: The source of the layers' random numbers, if they draw any.
+
+        Returns:
+            The loss; what the layers sowed as `nnx.Intermediate`, summed over microbatches and batch axes, by path;
+            and gradients in float32, sharded as the parameters are.
+        """
+        loss, stats, grads = self._jitted(params, state or {}, inputs, targets, key, backward=True)
+        return (loss, stats), grads
+
+    def evaluate(
+        self,
+        params: Stacked,
+        inputs: PyTree,
+        targets: PyTree,
+        *,
+        state: Stacked | None = None,
+        key: Key[Array, ""] | None = None,
+    ) -> LossAndStats:
+        """Like `value_and_grad` without the backward pass. Returns `(loss, stats)`."""
+        return self._jitted(params, state or {}, inputs, targets, key, backward=False)[:2]
+
+    def _stack_current(self, role: Role) -> Stacked:
+        return self._storage.stack({path: variable.value for path, variable in self._storage.with_role(role).items()})
+
+    def _shardings(self, role: Role) -> dict[str, NamedSharding]:
+        return self._storage.shardings(self._storage.with_role(role))
+
+    def _sharded_run(
+        self, params: Stacked, state: Stacked, inputs: PyTree, targets: PyTree, key: Any, *, backward: bool
+    ) -> tuple[Float[Array, ""], dict[str, PyTree], Stacked]:
+        self._storage.check("params", params, Role.PARAM)
+        self._storage.check("state", state, Role.STATE)
+        self._check_batch((inputs, targets))
+        mesh, batch_axes = self._storage.mesh, self._plan.batch_axes
+        batch_sharding = NamedSharding(mesh, PartitionSpec(batch_axes or None))
+        shardings = self.shardings, self._shardings(Role.STATE), batch_sharding, NamedSharding(mesh, PartitionSpec())
+        specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+
+        def run(params: Stacked, state: Stacked, batch: PyTree, key: Any) -> tuple[Array, PyTree, Stacked]:
+            inputs, targets = batch
+            executor = Executor(self._plan, params, state, inputs, targets, key)
+            loss, stats, grads = executor.run(self._loss_weight(targets), backward=backward)
+            # The one place where a weight's shares meet: over the stages that it is tied across, and over replicas.
+            summed = {
+                stack: jax.lax.psum(grad, tuple(a for a in executor.axes if a not in axes_of(specs[0][stack])))
+                for stack, grad in grads.items()
+            }
+            return loss, stats, summed
+
+        out_specs = PartitionSpec(), PartitionSpec(), specs[0] if backward else {}
+        arguments = jax.device_put((params, state, (inputs, targets), key), shardings)
+        return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=out_specs)(*arguments)
+
+    def _loss_weight(self, targets: PyTree) -> Float[Array, ""]:
+        if self._count_fn is None:
+            return jnp.float32(1 / self._parts)
+        microbatches = jax.tree.map(lambda x: x.reshape(self._microbatches, -1, *x.shape[1:]), targets)
+        local = jnp.sum(jax.vmap(self._count_fn)(microbatches), dtype=jnp.float32)
+        count = jax.lax.psum(vary(local, self._plan.batch_axes), self._plan.batch_axes)
+        return jnp.where(count > 0, 1 / count, 0)
+
+    def _check_batch(self, batch: PyTree) -> None:
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+        if len(sizes) != 1 or () in sizes:
+            raise ValueError(f"All inputs and targets must lead with one batch size, but lead with {sorted(sizes)}.")
+        ((size,),) = sizes
+        if size % self._parts or not size:
+            raise ValueError(
+                f"A batch of {size} does not divide into {self._parts} parts ({self._microbatches} microbatches on "
+                f"each shard of the batch axes). A batch of {size + self._parts - size % self._parts} would."
+            )

@@ -1,0 +1,217 @@
+"""One device's part of a step: a scan over the schedule's ticks, with an explicit backward pass.
+
+Stages run different layers from one program. Each op sits in a loop whose bounds come from a table, so a stage runs it
+zero or more times. Unlike the branches of a `switch`, such loops update gradients and buffers in place.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Key, PyTree
+
+from pipeline.layers import Layer
+from pipeline.ops import LossFn, Op, trace_ops, vary
+from pipeline.schedule import Schedule
+from pipeline.storage import STAGE, Stacked, Storage
+
+Index = Int[Array, ""]
+
+
+class Plan(NamedTuple):
+    """All that is fixed before a batch is seen. `chunks` has each layer's chunk."""
+
+    layers: Sequence[Layer]
+    chunks: Sequence[int]
+    storage: Storage
+    schedule: Schedule
+    loss_fn: LossFn
+    batch_axes: tuple[str, ...]
+
+
+class _Carry(NamedTuple):
+    """`activations`, `cotangents` and `saved` are keyed by the index of a type, and `stats` by that of an op."""
+
+    activations: dict[int, PyTree]
+    cotangents: dict[int, PyTree]
+    saved: dict[int, PyTree]
+    grads: Stacked
+    stats: dict[int, PyTree]
+    loss: Float[Array, ""]
+
+
+class Executor:
+    """Runs a plan on one device's shards, inside `shard_map`."""
+
+    def __init__(
+        self, plan: Plan, params: Stacked, state: Stacked, inputs: PyTree, targets: PyTree, key: Key[Array, ""] | None
+    ) -> None:
+        self.plan = plan
+        self.axes = (STAGE, *plan.batch_axes)
+        # Were a weight typed as replicated, its gradient would hold a psum, which hangs when one stage reaches it.
+        self.params, self.state, self.inputs, self.targets = vary((params, state, inputs, targets), self.axes)
+        self.key = None if key is None else jax.random.fold_in(key, jax.lax.axis_index(plan.batch_axes))
+        self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
+        zero = vary(jnp.int32(0), [STAGE])
+        variables, targets, key = self._arguments([*params, *state], zero, zero)
+        example = variables, self._microbatch(self.inputs, zero), targets, key
+        self.ops, self.types = trace_ops(plan.layers, plan.storage, plan.loss_fn, self.axes, example)
+        self.runs = _runs(self.ops, plan.chunks, len(plan.schedule.forward_tick))
+        self.buffer_slots = np.zeros((len(plan.layers), plan.schedule.microbatches), np.int32)
+        self.readers = {
+            t: [layer for op in self.ops if op.reads == t for layer in op.layers] for t in range(len(self.types))
+        }
+        for layers in self.readers.values():
+            self.buffer_slots[layers] = plan.schedule.buffer_slots([plan.chunks[layer] for layer in layers])
+
+    def run(self, weight: Float[Array, ""], *, backward: bool) -> tuple[Float[Array, ""], dict[str, PyTree], Stacked]:
+        """Returns `weight` times the sum of all losses, the statistics by path, and this device's gradients."""
+        chunks = self.plan.chunks
+        sent = [t for t, layers in self.readers.items() if any(chunks[i] != chunks[i - 1] for i in layers)]
+        stages = self.plan.schedule.stages
+
+        def shift(trees: dict[int, PyTree], by: int) -> dict[int, PyTree]:
+            ring = [(stage, (stage + by) % stages) for stage in range(stages)]
+            return trees | {t: jax.lax.ppermute(trees[t], STAGE, ring) for t in sent}
+
+        def tick(carry: _Carry, work: Int[Array, "2 2"]) -> tuple[_Carry, None]:
+            carry = self._run_chunk(functools.partial(self._forward, backward), work[0], carry, reverse=False)
+            if backward:
+                carry = self._run_chunk(functools.partial(self._backward, weight), work[1], carry, reverse=True)
+                carry = carry._replace(cotangents=shift(carry.cotangents, -1))
+            return carry._replace(activations=shift(carry.activations, 1)), None
+
+        work = jnp.asarray(self.plan.schedule.work(backward=backward))[:, jax.lax.axis_index(STAGE)]
+        carry, _ = jax.lax.scan(tick, self._zero_carry(backward), work)
+        loss, totals = jax.lax.psum((carry.loss, carry.stats), self.axes)
+        stats = {
+            f"{self.plan.layers[layer].name}/{name}": _at(rows, row)
+            for number, op in enumerate(self.ops)
+            for row, layer in enumerate(op.layers)
+            for name, rows in totals[number].items()
+        }
+        return weight * loss, stats, carry.grads
+
+    def _zero_carry(self, backward: bool) -> _Carry:
+        activations = {t: _zeros(tree) for t, tree in enumerate(self.types)}
+        stats = {number: _zeros(op.stats, len(op.layers)) for number, op in enumerate(self.ops)}
+        carry = _Carry(activations, {}, {}, {}, stats, vary(jnp.float32(0), self.axes))
+        if not backward:
+            return carry
+        return carry._replace(
+            cotangents=_floats(activations),
+            saved={t: _zeros(self.types[t], self.buffer_slots[layers].max() + 1) for t, layers in self.readers.items()},
+            grads={s: jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32)) for s, w in self.params.items()},
+        )
+
+    def _run_chunk(self, step: Callable[..., _Carry], work: Int[Array, " 2"], carry: _Carry, reverse: bool) -> _Carry:
+        chunk, microbatch = work
+        direction = -1 if reverse else 1
+
+        def run_round(carry: _Carry, runs: Int[Array, "ops 2"]) -> tuple[_Carry, None]:
+            for number in range(len(self.ops))[::direction]:
+                start, stop = runs[number]
+
+                def body(i: Index, carry: _Carry, number: int = number, end: Index = start + stop - 1) -> _Carry:
+                    return step(number, end - i if reverse else i, microbatch, carry)
+
+                carry = jax.lax.fori_loop(start, stop, body, carry)
+            return carry, None
+
+        return jax.lax.scan(run_round, carry, jnp.asarray(self.runs)[chunk], reverse=reverse)[0]
+
+    def _forward(self, save: bool, number: int, layer: Index, microbatch: Index, carry: _Carry) -> _Carry:
+        op = self.ops[number]
+        x = self._microbatch(self.inputs, microbatch) if op.reads is None else carry.activations[op.reads]
+        if save and op.reads is not None:
+            slot = jnp.asarray(self.buffer_slots)[layer, microbatch]
+            buffer = jax.tree.map(lambda slots, leaf: slots.at[slot].set(leaf), carry.saved[op.reads], x)
+            carry = carry._replace(saved=carry.saved | {op.reads: buffer})
+        if save and op.writes is None:
+            return carry  # The backward pass runs the last layer anyway, so logits are never stored or sent.
+        variables, targets, key = self._arguments(op.stacks, layer, microbatch)
+        return self._record(number, layer, carry, *op.apply(variables, x, targets, key))
+
+    def _backward(self, weight: Array, number: int, layer: Index, microbatch: Index, carry: _Carry) -> _Carry:
+        op = self.ops[number]
+        variables, targets, key = self._arguments(op.stacks, layer, microbatch)
+        if op.reads is None:
+            x = self._microbatch(self.inputs, microbatch)
+        else:
+            x = _at(carry.saved[op.reads], jnp.asarray(self.buffer_slots)[layer, microbatch])
+
+        def recompute(params: Stacked, floats: PyTree) -> tuple[PyTree, PyTree]:
+            whole = jax.tree.map(lambda leaf, replacement: leaf if replacement is None else replacement, x, floats)
+            y, stats = op.apply(variables | params, whole, targets, key)
+            return _floats(y), stats
+
+        params = {stack: value for stack, value in variables.items() if stack in self.params}
+        y, pullback, stats = jax.vjp(recompute, params, _floats(x), has_aux=True)
+        grads, cotangent = pullback(vary(weight, self.axes) if op.writes is None else carry.cotangents[op.writes])
+        totals = {
+            stack: carry.grads[stack].at[self._index(stack, layer)].add(grad.astype(carry.grads[stack].dtype))
+            for stack, grad in grads.items()
+        }
+        carry = carry._replace(grads=carry.grads | totals)
+        if op.reads is not None:
+            carry = carry._replace(cotangents=carry.cotangents | {op.reads: cotangent})
+        return self._record(number, layer, carry, y, stats) if op.writes is None else carry
+
+    def _record(self, number: int, layer: Index, carry: _Carry, y: PyTree, stats: PyTree) -> _Carry:
+        op = self.ops[number]
+        row = jnp.sum(jnp.asarray(op.layers) < layer)
+        totals = jax.tree.map(lambda rows, value: rows.at[row].add(value), carry.stats[number], stats)
+        carry = carry._replace(stats=carry.stats | {number: totals})
+        if op.writes is None:
+            return carry._replace(loss=carry.loss + y)
+        return carry._replace(activations=carry.activations | {op.writes: y})
+
+    def _arguments(self, stacks: Sequence[str], layer: Index, microbatch: Index) -> tuple[Stacked, PyTree, Any]:
+        held = self.params | self.state
+        variables = {stack: held[stack][self._index(stack, layer)] for stack in stacks}
+        key = None if self.key is None else jax.random.fold_in(jax.random.fold_in(self.key, layer), microbatch)
+        return variables, self._microbatch(self.targets, microbatch), key
+
+    def _microbatch(self, batch: PyTree, index: Index) -> PyTree:
+        def rows(leaf: Array) -> Array:
+            size = len(leaf) // self.plan.schedule.microbatches
+            return jax.lax.dynamic_slice_in_dim(leaf, index * size, size)
+
+        return jax.tree.map(rows, batch)
+
+    def _index(self, stack: str, layer: Index) -> Any:
+        return ... if stack in self.tied else (0, jnp.asarray(self.plan.storage.slots)[layer])
+
+
+def _runs(ops: Sequence[Op], chunks: Sequence[int], chunk_count: int) -> Int[np.ndarray, "chunks+1 rounds ops 2"]:
+    """Covers each chunk with rounds that visit the ops in order, giving each a range of layers, maybe empty.
+
+    The extra last chunk is empty throughout, and `IDLE` indexes it.
+    """
+    op_of = {layer: number for number, op in enumerate(ops) for layer in op.layers}
+    ranges: dict[tuple[int, int, int], tuple[int, int]] = {}
+    round_ = 0
+    for layer, chunk in enumerate(chunks):
+        round_ = round_ + (op_of[layer] < op_of[layer - 1]) if layer and chunk == chunks[layer - 1] else 0
+        start, _ = ranges.get((chunk, round_, op_of[layer]), (layer, layer))
+        ranges[chunk, round_, op_of[layer]] = start, layer + 1
+    table = np.zeros((chunk_count + 1, max(round_ for _, round_, _ in ranges) + 1, len(ops), 2), np.int32)
+    for entry, layers in ranges.items():
+        table[entry] = layers
+    return table
+
+
+def _at(tree: PyTree, index: Index | int) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _zeros(types: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda t: vary(jnp.zeros((*leading, *t.shape), t.dtype), t.manual_axis_type.varying), types)
+
+
+def _floats(tree: PyTree) -> PyTree:
+    """Keeps the leaves that have a gradient."""
+    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else None, tree)

@@ -1,0 +1,140 @@
+"""Takes NNX layers apart into pure functions and named variables, finding ties by the variables' identity."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Key, PyTree
+
+Keys = tuple[str | int, ...]
+LayerFn = Callable[[Any], Any]
+Layers = Sequence[LayerFn] | Mapping[str, LayerFn]
+
+
+class Shared(nnx.Module):
+    """A layer that computes `fn(module, x)`, so that one module can serve in several places and ways.
+
+    `Shared(embed, lambda embed, x: embed.attend(x))` is a head tied to the embedding.
+    """
+
+    def __init__(self, module: Any, fn: Callable[[Any, Any], Any]) -> None:
+        self.module = nnx.data(module)
+        self.fn = fn
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return self.fn(self.module, x)
+
+
+class _Function(nnx.Module):
+    def __init__(self, fn: LayerFn) -> None:
+        self.fn = nnx.static(fn)
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return self.fn(x)
+
+
+class Role(enum.Enum):
+    PARAM = enum.auto()
+    STATE = enum.auto()
+    RNG = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variable:
+    """A variable of the plain model. Layers that are tied hold the same one."""
+
+    keys: Keys
+    box: Any  # The user's `nnx.Variable`, or a bare array.
+
+    @functools.cached_property
+    def path(self) -> str:
+        return join(self.keys)
+
+    @property
+    def value(self) -> Any:
+        (leaf,) = jax.tree.leaves(self.box)
+        return leaf
+
+    @property
+    def role(self) -> Role:
+        if isinstance(self.box, nnx.RngState):
+            return Role.RNG
+        return Role.PARAM if isinstance(self.box, nnx.Param) else Role.STATE
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A layer's structure, and its variables under their paths within it."""
+
+    name: str
+    graphdef: nnx.GraphDef
+    treedef: Any
+    variables: Mapping[str, Variable]
+    skipped_keys: int  # Leading keys that are no part of a path.
+
+    def apply(self, values: Mapping[str, Array], x: PyTree, key: Key[Array, ""] | None) -> tuple[PyTree, PyTree]:
+        """Calls the layer with `values` for its parameters and state. Returns its output and what it sowed."""
+        leaves = [
+            _fresh_rng(variable, key, index) if variable.role is Role.RNG else values[name]
+            for index, (name, variable) in enumerate(self.variables.items())
+        ]
+        module = nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, leaves))
+        y, sown = nnx.capture(module, nnx.Intermediate)(x)
+        after = jax.tree.leaves(nnx.state(module))
+        if len(after) != len(leaves):
+            raise ValueError(f"Layer {self.name} creates variables when called, which a pipeline would lose.")
+        for variable, old, new in zip(self.variables.values(), leaves, after, strict=True):
+            if new is not old and variable.role is not Role.RNG:
+                raise ValueError(f"Layer {self.name} changes {variable.path}. Layers only read state: use `sow`.")
+            if new is not old and key is None:
+                raise ValueError(f"Layer {self.name} draws random numbers, so pass key=.")
+        stats = {join(keys[self.skipped_keys :]): _total(box.get_value()) for keys, box in nnx.to_flat_state(sown)}
+        return y, stats
+
+
+def take_apart(layers: Layers) -> list[Layer]:
+    """Names every variable by its first use. A list's paths are those of `nnx.Sequential`."""
+    is_named = isinstance(layers, Mapping)
+    named = dict(layers) if isinstance(layers, Mapping) else {f"layers/{i}": layer for i, layer in enumerate(layers)}
+    if not named:
+        raise ValueError("layers is empty.")
+    by_identity: dict[int, Variable] = {}
+    result = []
+    for name, layer in named.items():
+        if not callable(layer):
+            raise ValueError(f"Layer {name} is not callable. Use pipeline.Shared(module, fn) to say how to apply it.")
+        graphdef, state = nnx.split(layer if isinstance(layer, nnx.Module) else _Function(layer))
+        prefix = tuple(int(key) if key.isdecimal() else key for key in name.split("/"))
+        skipped = int(is_named and isinstance(layer, Shared))  # A given path names the module, not its wrapper.
+        variables = {}
+        for key_path, box in jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+            keys = tuple(entry.key for entry in key_path)[skipped:]
+            variables[join(keys)] = by_identity.setdefault(id(box), Variable(prefix + keys, box))
+        result.append(Layer(name, graphdef, jax.tree.structure(state), variables, skipped))
+    return result
+
+
+def join(keys: Keys) -> str:
+    return "/".join(map(str, keys))
+
+
+def _fresh_rng(variable: Variable, key: Key[Array, ""] | None, index: int) -> Array:
+    if not isinstance(variable.box, nnx.RngKey):
+        return jnp.zeros(variable.value.shape, variable.value.dtype)
+    # Without a key, a layer may still hold a stream that it does not use, as dropout does in evaluation.
+    return jax.random.split(jax.random.fold_in(jax.random.key(0) if key is None else key, index), variable.value.shape)
+
+
+def _total(sown: PyTree) -> PyTree:
+    """Adds up what `sow` collected in one call, in a type wide enough to go on adding."""
+
+    def widen(value: Any) -> Array:
+        narrowest = jnp.float32 if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else jnp.int32
+        return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), narrowest))
+
+    return jax.tree.map(lambda *values: sum(map(widen, values)), *(sown if type(sown) is tuple else (sown,)))

@@ -1,0 +1,134 @@
+"""Traces the layers once per kind and input type, to learn what passes between them and to refuse what cannot run."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+from jaxtyping import Array, PyTree
+
+from pipeline.layers import Layer, Role
+from pipeline.storage import STAGE, Stacked, Storage
+
+LossFn = Callable[[Any, Any], Array]
+TreeType = tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]
+"""A pytree's structure and the types of its leaves, which include the mesh axes that they vary over."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """One compiled body, which serves all layers of one kind that get the same type of input.
+
+    Attributes:
+        apply: Maps (variables by stack, input, targets, key) to (output, statistics).
+        stacks: The stacks that it reads.
+        reads: The index of its input's type, or None for the first layer, which reads the batch.
+        writes: The index of its output's type, or None for the last layer, whose output is the loss.
+        stats: The types of its statistics.
+        layers: The indices of the layers that it serves.
+    """
+
+    apply: Callable[..., tuple[PyTree, PyTree]]
+    stacks: list[str]
+    reads: int | None
+    writes: int | None
+    stats: dict[str, PyTree]
+    layers: list[int]
+
+
+def trace_ops(
+    layers: Sequence[Layer], storage: Storage, loss_fn: LossFn, axes: Collection[str], example: tuple[Any, ...]
+) -> tuple[list[Op], list[PyTree]]:
+    """Returns the ops in order of first use, and the distinct types that pass between layers.
+
+    Args:
+        layers: The layers in order.
+        storage: Where their variables are.
+        loss_fn: Applied to the last layer's output and the targets.
+        axes: The stage and batch axes, over which everything varies.
+        example: Arguments for the first op, with a variable from every stack.
+    """
+    variables, x, targets, key = example
+    ops: dict[tuple[int, int | None, bool], Op] = {}
+    types: list[TreeType] = []
+    reads = None
+    for index, (layer, kind) in enumerate(zip(layers, storage.kinds, strict=True)):
+        is_last = index == len(layers) - 1
+        if (kind, reads, is_last) not in ops:
+            stacks = {n: storage.places[v.path].stack for n, v in layer.variables.items() if v.role is not Role.RNG}
+            apply = _pure_function(layer, stacks, loss_fn if is_last else None, axes)
+            own = {stack: variables[stack] for stack in stacks.values()}
+            y, stats = _checked_types(layer, storage, apply, own, x, targets, key)
+            _check_agreement(layer, stats | ({"the loss": y} if is_last else {}), axes)
+            output = jax.tree.structure(y), tuple(jax.tree.leaves(y))
+            if not is_last and output not in types:
+                types.append(output)
+            writes = None if is_last else types.index(output)
+            ops[kind, reads, is_last] = Op(apply, [*own], reads, writes, stats, [])
+        op = ops[kind, reads, is_last]
+        op.layers.append(index)
+        if (reads := op.writes) is not None:
+            x = jax.tree.unflatten(*types[reads])
+    return [*ops.values()], [jax.tree.unflatten(*tree_type) for tree_type in types]
+
+
+def vary(tree: PyTree, axes: Collection[str]) -> PyTree:
+    """Types every leaf as differing between the devices along `axes`."""
+
+    def cast(leaf: Array) -> Array:
+        missing = tuple(axis for axis in axes if axis not in jax.typeof(leaf).manual_axis_type.varying)
+        return jax.lax.pcast(leaf, missing, to="varying")
+
+    return jax.tree.map(cast, tree)
+
+
+def _pure_function(
+    layer: Layer, stacks: Mapping[str, str], loss_fn: LossFn | None, axes: Collection[str]
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    def apply(variables: Stacked, x: PyTree, targets: PyTree, key: Array | None) -> tuple[PyTree, PyTree]:
+        y, stats = layer.apply({name: variables[stack] for name, stack in stacks.items()}, x, key)
+        if loss_fn is not None:
+            y = jnp.asarray(loss_fn(y, targets), jnp.float32)
+            if y.shape:
+                raise ValueError(f"loss_fn must return a scalar, but returns shape {y.shape}.")
+        return vary(jax.tree.map(jnp.asarray, (y, stats)), axes)
+
+    return jax.jit(apply)  # So that its types, its forward pass and its backward pass share one trace.
+
+
+def _checked_types(layer: Layer, storage: Storage, apply: Any, *args: Any) -> tuple[PyTree, PyTree]:
+    try:
+        traced = apply.trace(*args)
+    except Exception as error:
+        error.add_note(f"This happened in layer {layer.name} of the pipeline.")
+        raise
+    constants = {id(constant) for constant in traced.jaxpr.consts}
+    for path, variable in storage.with_role(Role.PARAM).items():
+        if id(variable.value) in constants:
+            raise ValueError(
+                f"Layer {layer.name} closes over {path}, which would be a constant there and get no gradient. "
+                "Write that use as pipeline.Shared(module, fn)."
+            )
+    for equation in _equations(traced.jaxpr.jaxpr):
+        name, params = equation.primitive.name, equation.params
+        if name == "ppermute":
+            raise ValueError(f"Layer {layer.name} uses ppermute, which hangs or errs unless all stages take part.")
+        if name != "pvary" and STAGE in jax.tree.leaves([params.get("axes"), params.get("axis_name")]):
+            raise ValueError(f"Layer {layer.name} uses {name} over {STAGE!r}, but other stages run other layers.")
+    return jax.eval_shape(apply, *args)
+
+
+def _check_agreement(layer: Layer, totals: Mapping[str, PyTree], axes: Collection[str]) -> None:
+    """Nothing tells whether values that differ along another axis are parts of a sum or copies, so refuse them."""
+    for name, total in totals.items():
+        for leaf in jax.tree.leaves(total):
+            if others := sorted(leaf.manual_axis_type.varying - set(axes)):
+                raise ValueError(f"In layer {layer.name}, {name} varies over {others}. Reduce it with psum or pmean.")
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from _equations(inner)

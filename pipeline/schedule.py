@@ -1,0 +1,66 @@
+"""When each chunk of layers runs, and where its inputs wait for the backward pass."""
+
+import dataclasses
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+IDLE = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A tick runs one chunk forward and one backward on every stage. Chunk k lives on stage k mod `stages`.
+
+    A chunk's output is always consumed at the next tick, so nothing is queued between stages.
+    """
+
+    stages: int
+    microbatches: int
+    forward_tick: Int[np.ndarray, "chunks microbatches"]
+    backward_tick: Int[np.ndarray, "chunks microbatches"]
+
+    def work(self, *, backward: bool) -> Int[np.ndarray, "ticks stages direction=2 chunk_and_microbatch=2"]:
+        """What each stage does at each tick, forward and then backward. `IDLE` stands for no chunk."""
+        directions = [self.forward_tick, self.backward_tick] if backward else [self.forward_tick]
+        table = np.full((directions[-1].max() + 1, self.stages, 2, 2), (IDLE, 0), np.int32)
+        for direction, ticks in enumerate(directions):
+            for (chunk, microbatch), tick in np.ndenumerate(ticks):
+                table[tick, chunk % self.stages, direction] = chunk, microbatch
+        return table
+
+    def buffer_slots(self, chunks: Sequence[int]) -> Int[np.ndarray, "layers microbatches"]:
+        """Slots in a per-stage buffer for the inputs of layers that lie in `chunks`, reused as soon as they are free."""
+        saved, needed = self.forward_tick[list(chunks)], self.backward_tick[list(chunks)]
+        slots = np.zeros_like(saved)
+        busy_until: list[list[tuple[int, int]]] = [[] for _ in range(self.stages)]
+        for entry in sorted(np.ndindex(saved.shape), key=saved.__getitem__):
+            heap = busy_until[chunks[entry[0]] % self.stages]
+            slots[entry] = heapq.heappop(heap)[1] if heap and heap[0][0] < saved[entry] else len(heap)
+            heapq.heappush(heap, (needed[entry], slots[entry]))
+        return slots
+
+
+def make_schedule(name: str, stages: int, chunks_per_stage: int, microbatches: int) -> Schedule:
+    """Builds `1f1b` or `gpipe`, interleaved when a stage has several chunks."""
+    if name not in ("1f1b", "gpipe"):
+        raise ValueError(f"schedule must be '1f1b' or 'gpipe', but is {name!r}.")
+    chunks = stages * chunks_per_stage
+    # Microbatches enter in groups of one per stage, and a group circles the stages once per chunk that they hold.
+    group, member = np.divmod(np.arange(microbatches), stages)
+    forward = group * chunks + member + np.arange(chunks)[:, None]
+    wait = 0 if name == "1f1b" else forward[0, -1]
+    return Schedule(stages, microbatches, forward, forward[::-1] + chunks - 1 + wait)
+
+
+def assign_chunks(layers: int, chunks: int, layout: Sequence[int] | None) -> list[int]:
+    """Returns each layer's chunk. Without a layout, earlier chunks take the layers that do not divide."""
+    if layout is None:
+        layout = [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
+    if len(layout) != chunks or sum(layout) != layers or min(layout) < 0:
+        raise ValueError(
+            f"layout must be {chunks} counts, one per chunk, that add up to {layers} layers, not {layout}."
+        )
+    return [chunk for chunk, count in enumerate(layout) for _ in range(count)]
