@@ -1,0 +1,84 @@
+"""GLM-5: dense and then mixture-of-experts layers, with a further layer for multi-token prediction."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmuon.models.attention import LatentAttention
+from jaxmuon.models.config import Glm5Config
+from jaxmuon.models.moe import MixtureOfExperts, Routing
+from jaxmuon.models.parts import Embedding, GatedFfn, Head, Hidden, Init, Logits, RMSNorm, Tokens
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Glm5Config, init: Init, *, dense: bool) -> None:
+        hidden = config.hidden_size
+        self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.self_attn = LatentAttention(config, init)
+        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.mlp = GatedFfn(hidden, config.intermediate_size, init) if dense else MixtureOfExperts(config, init)
+
+    def __call__(self, x: Hidden) -> tuple[Hidden, Float[Array, ""], Routing | None]:
+        """Returns the output, the indexer's loss, and the routing unless the layer is dense."""
+        attended, indexer_loss = self.self_attn(self.input_layernorm(x))
+        x = x + attended
+        normed = self.post_attention_layernorm(x)
+        mixed, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedFfn) else self.mlp(normed)
+        return x + mixed, indexer_loss, routing
+
+
+class MtpProjection(nnx.Module):
+    """Joins the hidden state at a position with the embedding of the token after it."""
+
+    def __init__(self, config: Glm5Config, init: Init) -> None:
+        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.eh_proj = init.linear(2 * config.hidden_size, config.hidden_size)
+
+    def __call__(self, next_embedding: Hidden, hidden: Hidden) -> Hidden:
+        return self.eh_proj(jnp.concatenate([self.enorm(next_embedding), self.hnorm(hidden)], axis=-1))
+
+
+class MultiTokenPrediction(nnx.Module):
+    """The weights that predict the token after next. The embedding and the head are the main model's."""
+
+    def __init__(self, config: Glm5Config, init: Init) -> None:
+        self.projection = MtpProjection(config, init)
+        self.block = Block(config, init, dense=False)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+
+class Glm5(nnx.Module):
+    def __init__(self, config: Glm5Config, rngs: nnx.Rngs) -> None:
+        init = Init(config.initializer_range, rngs)
+        self.config = config
+        self.embed = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id, init)
+        self.layers = nnx.List(
+            Block(config, init, dense=n < config.first_k_dense_replace) for n in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.head = None if config.tie_word_embeddings else Head(config.hidden_size, config.vocab_size, init)
+        self.mtp = MultiTokenPrediction(config, init) if config.num_nextn_predict_layers else None
+
+    @property
+    def output(self) -> Head | Embedding:
+        """The module that gives the logits."""
+        return self.embed if self.head is None else self.head
+
+    def __call__(self, input_ids: Tokens) -> Logits:
+        """Returns float32 logits for the next token at each position."""
+        x = self.embed(jnp.asarray(input_ids))
+        for block in self.layers:
+            x, _, _ = block(x)
+        return self.output.logits(self.norm(x))
+
+
+def abstract_glm5(config: Glm5Config) -> Glm5:
+    """The model with shapes in place of weights."""
+    return nnx.eval_shape(lambda: Glm5(config, nnx.Rngs(0)))
+
+
+def weight_dtype(path: str, compute_dtype: DTypeLike) -> jnp.dtype:
+    """Norms and routers stay float32: they are small, and rounding them changes which experts are chosen."""
+    return jnp.dtype(jnp.float32 if path.endswith(("/scale", "/bias", "/router/kernel")) else compute_dtype)

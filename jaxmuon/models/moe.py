@@ -1,0 +1,99 @@
+"""A mixture of experts with sigmoid routing, a balancing bias and a shared expert. No token is dropped."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxmuon.models.config import Glm5Config
+from jaxmuon.models.parts import GatedFfn, Hidden, Init
+
+_TINY = 1e-20  # Keeps a sum of sigmoids that all underflow from dividing by zero.
+
+
+class ExpertBias(nnx.Variable):
+    """Steers the choice of experts. It has no gradient: `update_expert_bias` moves it."""
+
+
+class Routing(NamedTuple):
+    experts: Int[Array, "batch seq chosen"]
+    gates: Float[Array, "batch seq chosen"]
+    load: Int[Array, " experts"]
+    balance_loss: Float[Array, ""]
+
+
+class Router(nnx.Module):
+    def __init__(self, config: Glm5Config, init: Init) -> None:
+        self.config = config
+        self.kernel = init(config.hidden_size, config.n_routed_experts)
+        self.bias = ExpertBias(jnp.zeros(config.n_routed_experts, jnp.float32))
+
+    def __call__(self, x: Hidden) -> Routing:
+        config = self.config
+        affinity = jax.nn.sigmoid(jnp.matmul(x.astype(jnp.float32), self.kernel[...], precision="highest"))
+        preference = self._within_best_groups(jax.lax.stop_gradient(affinity) + self.bias[...])
+        _, experts = jax.lax.top_k(preference, config.num_experts_per_tok)
+        gates = jnp.take_along_axis(affinity, experts, axis=-1)
+        if config.norm_topk_prob:
+            gates = gates / (gates.sum(-1, keepdims=True) + _TINY)
+        load = jax.nn.one_hot(experts, config.n_routed_experts, dtype=jnp.int32).sum((1, 2))
+        return Routing(experts, config.routed_scaling_factor * gates, load.sum(0), balance_loss(affinity, load))
+
+    def _within_best_groups(self, scores: Float[Array, "*batch experts"]) -> Float[Array, "*batch experts"]:
+        groups = self.config.n_group
+        if self.config.topk_group == groups:
+            return scores
+        grouped = scores.reshape(*scores.shape[:-1], groups, -1)
+        _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), self.config.topk_group)
+        is_best = jax.nn.one_hot(best, groups, dtype=bool).any(-2)
+        return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
+class Experts(nnx.Module):
+    """Gated feed-forward networks, stacked."""
+
+    def __init__(self, count: int, hidden: int, width: int, init: Init) -> None:
+        self.gate_proj = init(count, hidden, width)
+        self.up_proj = init(count, hidden, width)
+        self.down_proj = init(count, width, hidden)
+
+    def __call__(self, x: Hidden, routing: Routing) -> Hidden:
+        def project(rows: Float[Array, "rows n_in"], weights: nnx.Param) -> Float[Array, "rows n_out"]:
+            return jax.lax.ragged_dot(rows, weights[...], routing.load)
+
+        by_expert = jnp.argsort(routing.experts.ravel())
+        rows = x.reshape(-1, x.shape[-1])[by_expert // routing.experts.shape[-1]]
+        rows = project(jax.nn.silu(project(rows, self.gate_proj)) * project(rows, self.up_proj), self.down_proj)
+        by_token = rows[jnp.argsort(by_expert)].reshape(*routing.experts.shape, -1)
+        return jnp.sum(routing.gates[..., None] * by_token, axis=-2).astype(x.dtype)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, config: Glm5Config, init: Init) -> None:
+        hidden, width = config.hidden_size, config.moe_intermediate_size
+        self.router = Router(config, init)
+        self.experts = Experts(config.n_routed_experts, hidden, width, init)
+        self.shared_experts = GatedFfn(hidden, width * config.n_shared_experts, init)
+
+    @jax.named_scope("experts")
+    def __call__(self, x: Hidden) -> tuple[Hidden, Routing]:
+        routing = self.router(x)
+        return self.experts(x, routing) + self.shared_experts(x), routing
+
+
+def balance_loss(affinity: Float[Array, "batch seq experts"], load: Int[Array, "batch experts"]) -> Float[Array, ""]:
+    """The sequence-wise balance loss of DeepSeek-V3 (arXiv 2412.19437), which is 1 for an even load."""
+    relative_load = load / load.mean(-1, keepdims=True)
+    share = jnp.mean(affinity / (affinity.sum(-1, keepdims=True) + _TINY), axis=1)
+    return jnp.mean(jnp.sum(relative_load * share, axis=-1))
+
+
+def update_expert_bias(
+    bias: Float[Array, " experts"], load: Int[Array, " experts"], rate: float
+) -> Float[Array, " experts"]:
+    """Raises by `rate` the bias of experts that got fewer tokens than the mean, and lowers those that got more."""
+    # In integers, since float32 cannot count the 67 million choices of a full-size step.
+    mean, remainder = jnp.divmod(load.sum(), len(load))
+    return bias + rate * jnp.sign(2 * (mean - load) + (remainder > 0))
