@@ -1,0 +1,1 @@
+"""Joins the optimizer, the pipeline, the model and the data into a run."""

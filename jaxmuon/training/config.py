@@ -1,0 +1,109 @@
+"""The settings of a run. docs/config.md describes each one."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxmuon.data.text import BYTE_VOCAB_SIZE
+from jaxmuon.models.config import Glm5Config, Settings
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DataConfig(Settings):
+    path: str | None = None
+    tokenizer: Literal["bytes"] = "bytes"
+    seq_len: Annotated[int, Field(ge=2)]
+    held_out: Annotated[float, Field(gt=0, lt=1)] = 0.05
+
+
+class BatchConfig(Settings):
+    size: PositiveInt
+    microbatches: PositiveInt = 1
+
+
+class MeshConfig(Settings):
+    stage: PositiveInt | Literal["auto"] = 1
+    data: PositiveInt = 1
+    tensor: Literal[1] = 1
+    expert: Literal[1] = 1
+
+
+class PipelineConfig(Settings):
+    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    chunks_per_stage: PositiveInt = 1
+
+
+class OptimizerConfig(Settings):
+    name: Literal["muon", "adamw"] = "muon"
+    learning_rate: NonNegativeFloat
+    warmup_steps: NonNegativeInt = 0
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: PositiveFloat | None = 1.0
+    momentum: Decay = 0.95
+    muon_split: bool = True
+    adam_b1: Decay = 0.9
+    adam_b2: Decay = 0.95
+    adam_eps: PositiveFloat = 1e-8
+
+
+class LossConfig(Settings):
+    """The defaults are those of MindSpeed-LLM's pretraining script for GLM-5."""
+
+    mtp_weight: NonNegativeFloat = 0.3
+    balance_weight: NonNegativeFloat = 1e-4
+    indexer_weight: NonNegativeFloat = 1.0
+    expert_bias_rate: NonNegativeFloat = 1e-3
+
+
+class EvalConfig(Settings):
+    every: PositiveInt = 1000
+    batches: PositiveInt = 16
+
+
+class CheckpointConfig(Settings):
+    every: PositiveInt = 1000
+    keep: PositiveInt = 3
+
+
+class Config(Settings):
+    output_dir: Annotated[str, Field(min_length=1)]
+    steps: Annotated[int, Field(gt=0, lt=2**31)]
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    model: Glm5Config
+    data: DataConfig
+    batch: BatchConfig
+    mesh: MeshConfig = MeshConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    optimizer: OptimizerConfig
+    loss: LossConfig = LossConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def blocks(self) -> int:
+        """The transformer layers, that of multi-token prediction included."""
+        return self.model.num_hidden_layers + self.model.num_nextn_predict_layers
+
+    @pydantic.model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        size, parts = self.batch.size, self.batch.microbatches * self.mesh.data
+        if size % parts:
+            raise ValueError(
+                f"batch.size is {size}, which does not divide into batch.microbatches = {self.batch.microbatches} on "
+                f"each of mesh.data = {self.mesh.data} replicas. Set batch.size to {size + -size % parts}."
+            )
+        stages, chunks = 1 if self.mesh.stage == "auto" else self.mesh.stage, self.pipeline.chunks_per_stage
+        if stages * chunks > self.blocks:
+            raise ValueError(
+                f"mesh.stage = {stages} times pipeline.chunks_per_stage = {chunks} is more than the model's "
+                f"{self.blocks} layers. Set mesh.stage to {min(stages, self.blocks)} and pipeline.chunks_per_stage to "
+                f"{max(self.blocks // stages, 1)}."
+            )
+        if self.model.vocab_size < BYTE_VOCAB_SIZE:
+            raise ValueError(f"model.vocab_size is {self.model.vocab_size}, too few for bytes. Set it to 256.")
+        return self

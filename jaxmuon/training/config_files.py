@@ -1,0 +1,125 @@
+"""Reads a config from YAML files and `KEY=VALUE` overrides, and says plainly what is wrong with it."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from ruamel.yaml import YAML, YAMLError
+
+from jaxmuon.training.config import Config
+
+MAX_CONFIG_BYTES = 2**16
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries the recipes inside the package, and a checkout beside it.
+_RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
+_PATH_KEYS = ("output_dir", "data.path")  # As YAML, a name such as 2024 or "draft #2" would change.
+_HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """Loads a YAML file or a shipped recipe. The run's folder defaults to `runs/` and the config's name."""
+    changes: dict[str, Any] = {}
+    for override in overrides:
+        _set_override(changes, override)
+    settings = {"output_dir": f"runs/{Path(name).stem}"} | _merge(_read_with_bases(name, Path(), []), changes)
+    try:
+        return Config.model_validate(settings)
+    except pydantic.ValidationError as error:
+        raise ValueError(_explain(error)) from None
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises if `save_config` would overwrite a file that it did not write."""
+    if path.exists() and not path.read_bytes().startswith(_HEADER.strip().encode()):
+        raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set output_dir to a new folder.")
+
+
+def save_config(config: Config, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(_HEADER)
+        YAML().dump(config.model_dump(mode="json"), file)
+
+
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens nested settings into their `KEY=VALUE` names."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= dotted(value, f"{prefix}{key}.") if value and isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> dict[str, Any]:
+    path = (folder / Path(name).expanduser()).resolve()
+    if name in _RECIPES and not path.is_file():
+        path = _RECIPES[name]
+    if not path.is_file():
+        subject = f"{extended_by[-1]} extends {name!r}, which" if extended_by else f"The config {name!r}"
+        raise ValueError(f"{subject} is neither a file nor a recipe. The recipes are: {', '.join(sorted(_RECIPES))}.")
+    if path in extended_by:
+        raise ValueError(f"extends goes round in a cycle: {' -> '.join(map(str, [*extended_by, path]))}.")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is larger than a config's limit of {MAX_CONFIG_BYTES:,} bytes.")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold settings as `key: value`, such as `extends: glm5-tiny`.")
+    base = settings.pop("extends", None)
+    if not isinstance(base, str | None):
+        raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
+    return settings if base is None else _merge(_read_with_bases(base, path.parent, [*extended_by, path]), settings)
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
+        line = f" at line {mark.line + 1}" if mark else ""
+        raise ValueError(f"{source} is not valid YAML{line}: {problem.splitlines()[0]}.") from None
+
+
+def _set_override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ValueError(f"The override {override!r} must be KEY=VALUE, such as steps=100.")
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(settings.get(section), dict):
+            settings[section] = {}
+        settings = settings[section]
+    value = text if key in _PATH_KEYS and text != "null" else _parse(text, f"The value of {key}")
+    settings[last] = _merge(settings.get(last), value)
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    """Changed keys come first, so that among the globs of `lr_ratio` they win."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = {key: _merge(base.get(key), value) for key, value in changes.items()}
+    return merged | {key: value for key, value in base.items() if key not in changes}
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    # A misspelt key also makes the right one look missing, so it goes first.
+    first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] == "value_error":
+        return f"{key}{'.' if key else ''}{first['msg'].removeprefix('Value error, ')}"
+    examples = dotted(load_config("glm5-tiny").model_dump())
+    if first["type"] == "extra_forbidden":
+        sections = {name.rpartition(".")[0] for name in examples} - {""}
+        elsewhere = [name for name in examples if name.endswith(f".{first['loc'][-1]}")]
+        closest = elsewhere or difflib.get_close_matches(key, [*examples, *sections, "extends"], n=1, cutoff=0)
+        return f"{key} is not a setting. Did you mean {closest[0]}?"
+    if key.startswith("optimizer.lr_ratio"):
+        examples = {key: 0.5} if len(first["loc"]) > 2 else {key: '{"embed/*": 0.5}'}
+    # pydantic appends the name of a union's member to the key.
+    key = next((name for name in examples if key.startswith(f"{name}.")), key)
+    name = next((name for name in examples if f"{name}.".startswith(f"{key}.") and examples[name] is not None), None)
+    advice = f" For example, {name}={examples[name]} would work." if name else ""
+    if first["type"] == "missing":
+        return f"{key} is missing.{advice} To start from a recipe, add `extends: glm5-tiny`."
+    requirement = "should hold settings" if first["type"] == "model_type" else first["msg"].removeprefix("Input ")
+    return f"{key} is {reprlib.repr(first['input'])}, but {requirement}.{advice}"

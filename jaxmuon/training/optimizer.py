@@ -1,0 +1,49 @@
+"""The optimizer and its schedule, written against the plain model's paths and carried over to the pipeline's stacks."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxmuon
+from jaxmuon.optim.options import PerParameter, resolve_argument
+from jaxmuon.training.config import Config
+from pipeline import Pipeline
+
+
+def build_schedule(config: Config) -> optax.Schedule:
+    """A linear warm-up whose first step already moves, then half a cosine that ends at the last step."""
+    peak, warmup = config.optimizer.learning_rate, max(config.optimizer.warmup_steps, 1)
+    rise = optax.linear_schedule(peak / warmup, peak, warmup - 1)
+    fall = optax.cosine_decay_schedule(peak, max(config.steps - warmup, 1), config.optimizer.final_lr_fraction)
+    return optax.join_schedules([rise, fall], [warmup - 1])
+
+
+def build_optimizer(config: Config, pipe: Pipeline) -> optax.GradientTransformation:
+    settings, plain = config.optimizer, pipe.abstract_params()
+    ratios = resolve_argument("optimizer.lr_ratio", jaxmuon.by_path(settings.lr_ratio), plain, default=1.0)
+    tx = jaxmuon.muon(
+        build_schedule(config),
+        lr_ratio=pipe.stack_options(ratios),
+        rules=pipe.stack_options(jaxmuon.resolve(_rules(config), plain)),
+        weight_decay=settings.weight_decay,
+        weight_decay_mask=pipe.stack_options(jax.tree.map(lambda leaf: leaf.ndim > 1, plain)),
+        momentum=settings.momentum,
+        scaling="rms",
+        newton_schulz=jaxmuon.NewtonSchulz(dtype=jnp.float32 if config.dtype == "float32" else None),
+        adam_b1=settings.adam_b1,
+        adam_b2=settings.adam_b2,
+        adam_eps=settings.adam_eps,
+    )
+    clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
+    return optax.named_chain(("clip", clip), ("muon", tx))
+
+
+def _rules(config: Config) -> PerParameter:
+    if config.optimizer.name == "adamw":
+        return jaxmuon.AdamW()
+    if not config.optimizer.muon_split:
+        return jaxmuon.auto_rules()
+    # Muon Split (GLM-5 report, arXiv 2602.15763): each head's query, key and value up-projection is its own matrix.
+    model, heads = config.model, config.model.num_attention_heads
+    splits = {"*/q_b_proj/kernel": heads, "*/kv_b_proj/kernel": [model.qk_nope_head_dim, model.v_head_dim] * heads}
+    return jaxmuon.by_path({glob: jaxmuon.Muon(split=jaxmuon.Split(-1, sizes)) for glob, sizes in splits.items()})
