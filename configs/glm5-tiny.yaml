@@ -1,5 +1,5 @@
 # All of GLM-5, small enough for two CPU cores.
-steps: 300
+steps: 200
 
 model:
   vocab_size: 256

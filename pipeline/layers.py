@@ -119,7 +119,7 @@ def take_apart(layers: Layers) -> list[Layer]:
     return result
 
 
-def join(keys: Keys) -> str:
+def join(keys: Sequence[object]) -> str:
     return "/".join(map(str, keys))
 
 

@@ -32,7 +32,7 @@ class Schedule:
         return table
 
     def buffer_slots(self, chunks: Sequence[int]) -> Int[np.ndarray, "layers microbatches"]:
-        """Slots in a per-stage buffer for the inputs of layers that lie in `chunks`, reused as soon as they are free."""
+        """Slots in a per-stage buffer for the inputs of layers that lie in `chunks`, each reused once it is free."""
         saved, needed = self.forward_tick[list(chunks)], self.backward_tick[list(chunks)]
         slots = np.zeros_like(saved)
         busy_until: list[list[tuple[int, int]]] = [[] for _ in range(self.stages)]

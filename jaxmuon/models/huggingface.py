@@ -84,9 +84,9 @@ def save_pretrained(model: Glm5, folder: str | os.PathLike[str], *, max_shard_by
         else:
             tensors[name] = array.T if path.endswith("/kernel") else array
     settings = config.model_dump() | _fixed_settings(config)
-    settings["rope_parameters"] = config.rope_parameters.model_dump(exclude_defaults=True) | {
-        "rope_type": config.rope_parameters.rope_type
-    }
+    # transformers warns of YaRN's settings under another type.
+    used = None if config.rope_parameters.rope_type == "yarn" else {"rope_type", "rope_theta"}
+    settings["rope_parameters"] = config.rope_parameters.model_dump(include=used, exclude_none=True)
     settings |= {"architectures": ["GlmMoeDsaForCausalLM"], "dtype": str(model.embed.embedding.dtype)}
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(tensors, folder, max_shard_bytes)

@@ -2,7 +2,7 @@
 
 import math
 
-import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike

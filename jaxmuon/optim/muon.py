@@ -81,7 +81,7 @@ def muon(
 
     def directions(leaf_rules: PyTree) -> optax.GradientTransformation:
         rule_at = leaves_by_path(leaf_rules)  # `partition` shows each direction only its own leaves.
-        by_label = {
+        by_label: dict[Any, optax.GradientTransformation] = {
             "muon": muon_direction(rules=lambda own: map_with_path(lambda path, _: rule_at[path], own)),
             "adamw": optax.scale_by_adam(adam_b1, adam_b2, adam_eps),
             "frozen": optax.identity(),
@@ -102,7 +102,7 @@ def muon(
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, MuonState]:
         if params is None:
             raise ValueError("muon needs the parameters for weight decay: call update(grads, state, params).")
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate = jnp.asarray(learning_rate(state.count) if callable(learning_rate) else learning_rate, jnp.float32)
 
         def step(direction: Array, weight: Array, rule: Rule, ratio: Array, decays: Array) -> Array:
             decayed = jnp.where(decays, direction + weight_decay * weight, direction)

@@ -36,7 +36,7 @@ class Checkpoints:
             "text_sha256": text_digest,
         }
         keep: Any = ocp.training.preservation_policies.LatestN(config.checkpoint.keep)
-        self._checkpointer = ocp.training.Checkpointer(folder.absolute(), preservation_policy=keep)
+        self._checkpointer = ocp.training.Checkpointer(str(folder.absolute()), preservation_policy=keep)
         latest = self._checkpointer.latest
         self.step = 0 if latest is None else latest.step
         if self.step:
@@ -61,6 +61,8 @@ class Checkpoints:
         for key, value in before.items():
             if key.startswith(_FIXED) and now[key] != value:
                 raise ValueError(f"{key} is {now[key]}, but {subject} has {value}. Set {key} to {value}, {way_out}")
+        if saved["places"] != self._manifest["places"]:
+            raise ValueError(f"{folder} stacks the weights differently. Use the jaxmuon that wrote it, {way_out}")
         if saved["text_sha256"] != self._manifest["text_sha256"]:
             source = before["data.path"] or "the standard library of the Python that started it"
             raise ValueError(f"data.path gives other text than {subject} was trained on. Use {source}, {way_out}")

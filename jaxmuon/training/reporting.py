@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn, BarColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 10
+_SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def report_steps(path: Path, done: int, total: int) -> Iterator[Callable[[dict[s
         nonlocal next_line_at
         file.write(json.dumps(metrics).encode() + b"\n")
         file.flush()
-        summary = "loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s".format(**metrics)
+        summary = _SUMMARY.format(**metrics)
         progress.update(task, advance=1, description=summary)
         held_out = f"  held-out loss {metrics['eval_loss']:.3f}" if "eval_loss" in metrics else ""
         if held_out or (is_piped and time.monotonic() >= next_line_at):

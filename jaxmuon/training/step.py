@@ -39,7 +39,8 @@ class Trainer:
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config = config
-        groups = layer_groups(abstract_glm5(config.model), config.loss)
+        model = abstract_glm5(config.model)
+        groups = layer_groups(model, config.loss)
         chunks = np.array_split(
             [len(group) for group in groups], mesh.shape["stage"] * config.pipeline.chunks_per_stage
         )
@@ -54,14 +55,17 @@ class Trainer:
             batch_axes=BATCH_AXES,
         )
         self._tx = build_optimizer(config, self.pipe)
-        self.abstract_state = self._with_shardings(jax.eval_shape(self._init), mesh)
+        self.abstract_state = self._with_shardings(jax.eval_shape(self._start, model), mesh)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self.init = jax.jit(self._init, out_shardings=shardings)
+        self.start = jax.jit(self._start, out_shardings=shardings)
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings, None))
         self.evaluate = jax.jit(self._evaluate)
 
-    def _init(self) -> TrainState:
-        model = Glm5(self.config.model, nnx.Rngs(jax.random.key(self.config.seed)))
+    def init(self) -> TrainState:
+        """Draws the plain model and then stacks it, so a seed gives the same weights on every mesh."""
+        return self.start(Glm5(self.config.model, nnx.Rngs(self.config.seed)))
+
+    def _start(self, model: Glm5) -> TrainState:
         params, biases = map(self.pipe.stack, nnx.state(model, nnx.Param, ExpertBias))
         return TrainState(jnp.int32(0), params, biases, self._tx.init(params))
 

@@ -1,0 +1,96 @@
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxmuon
+from jaxmuon import AdamW, Muon, NewtonSchulz, Split, by_path
+
+PARAMS = {"embed": {"embedding": np.ones((4, 2))}, "layers": [{"w": np.ones((2, 12))}, {"w": np.ones((2, 12))}]}
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        (0.5, [0.5, 0.5, 0.5]),
+        ({"embed": 0, "layers": 2}, [0, 2, 2]),
+        (lambda params: jax.tree.map(len, params), [4, 2, 2]),
+        (by_path({"layers/1/*": 0.5, "layers/*": 2}), [1, 2, 0.5]),
+    ],
+)
+def test_forms_of_an_option(option, expected):
+    assert jax.tree.leaves(jaxmuon.resolve(option, PARAMS)) == expected
+
+
+def test_rules_that_no_glob_sets_are_automatic():
+    rules = jaxmuon.resolve(by_path({"layers/0/w": AdamW()}), PARAMS)
+    assert jax.tree.leaves(rules) == [AdamW(), AdamW(), Muon()]
+
+
+def test_auto_rules_read_names_and_not_only_ranks():
+    shapes = {
+        "Embed_0/embedding": ((9, 8), AdamW()),
+        "scanned/norm/scale": ((3, 8), AdamW()),
+        "scanned/mlp/gate_proj/kernel": ((3, 8, 16), Muon()),
+        "scanned/query/kernel": ((3, 8, 8), Muon()),
+        "scanned/out/kernel": ((3, 8, 8), Muon()),
+        "MultiHeadDotProductAttention_0/query/kernel": ((8, 2, 4), Muon(-3, (-2, -1))),
+        "MultiHeadDotProductAttention_0/out/kernel": ((2, 4, 8), Muon((-3, -2), -1)),
+        "mlp/router/kernel": ((8, 4), AdamW()),
+        "head/kernel": ((8, 9), AdamW()),
+    }
+    params = {path: np.ones(shape) for path, (shape, _) in shapes.items()}
+    assert jaxmuon.resolve(jaxmuon.auto_rules(), params) == {path: rule for path, (_, rule) in shapes.items()}
+
+
+def test_nnx_optimizer_matches_the_same_paths_at_init_and_update():
+    model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    kernel = np.array(model.kernel[...])
+    optimizer = nnx.Optimizer(model, jaxmuon.muon(0.1, lr_ratio=by_path({"kernel": 0})), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda model: model(np.ones(2)).sum())(model))
+    np.testing.assert_array_equal(model.kernel[...], kernel)
+    np.testing.assert_allclose(model.bias[...], -0.1, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr_ratio": by_path({"layer/0/*": 0})}, r"'layer/0/\*', which matches no parameter.*'layers/0/\*'"),
+        ({"lr_ratio": {"embed": 0}}, "lr_ratio has no entry for layers/0/w"),
+        ({"lr_ratio": {"embed": 0, "layers": 1, "head": 1}}, "entry for head, which is no parameter"),
+        ({"lr_ratio": -1}, "lr_ratio of embed/embedding"),
+        ({"lr_ratio": float("nan")}, "lr_ratio of embed/embedding"),
+        ({"lr_ratio": by_path({"layers/*": np.ones(12)})}, "not the leading axes"),
+        ({"rules": by_path({"layers/1/w": Muon(split=Split(-1, (4, 2, 2)))})}, "layers/1/w.*width of 12"),
+        ({"rules": Muon(in_axes=2)}, "embed/embedding.*axis 2"),
+        ({"rules": "muon"}, "rules of embed/embedding must be"),
+        ({"momentum": 1}, "momentum"),
+        ({"scaling": "v3"}, "scaling"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxmuon.muon(0.1, **options).init(PARAMS)
+
+
+@pytest.mark.parametrize("options", [{"steps": 0}, {"coefficients": "cubic"}, {"coefficients": [(1, 2)]}, {"eps": 0}])
+def test_bad_iteration_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        NewtonSchulz(**options)
+
+
+def test_a_leaf_with_unknown_axes_asks_for_a_rule():
+    with pytest.raises(ValueError, match=r"conv.*Give it a rule"):
+        jaxmuon.muon(0.1).init({"conv": np.ones((3, 3, 2, 2))})
+
+
+def test_import_loads_only_the_optimizer_and_touches_no_device():
+    script = """
+import sys, jax, jaxmuon
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+print(*{"flax", "pipeline", "jaxmuon.models", "jaxmuon.training"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

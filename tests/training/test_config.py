@@ -1,0 +1,62 @@
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxmuon.training.config_files import dotted, load_config, save_config
+from jaxmuon.training.mesh import build_mesh
+
+
+def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: glm5-tiny\nseed: 1\nsteps: 7\noptimizer: {lr_ratio: {'layers/*': 2}}")
+    path = tmp_path / "my run.yaml"
+    path.write_text("extends: base.yaml\n\nseed: 2 # Café\nsteps: 8\n", encoding="utf-8-sig", newline="\r\n")
+    overrides = ["steps=9", "optimizer.learning_rate=1e-3", "optimizer.lr_ratio.layers/0/*=0", "data.path=draft #2: 10"]
+    config = load_config(str(path), overrides)
+    assert (config.steps, config.seed, config.model.hidden_size, config.output_dir) == (9, 2, 96, "runs/my run")
+    assert (config.optimizer.learning_rate, config.data.path) == (0.001, "draft #2: 10")
+    assert list(config.optimizer.lr_ratio.items()) == [("layers/0/*", 0), ("layers/*", 2)]
+
+
+def test_a_saved_config_loads_as_it_was(tmp_path):
+    config = load_config("glm5-tiny", ['optimizer.lr_ratio={"norm/*": 0, "*": 0.5}', "output_dir=2024"])
+    save_config(config, tmp_path / "config.yaml")
+    loaded = load_config(str(tmp_path / "config.yaml"))
+    assert loaded == config
+    assert list(loaded.optimizer.lr_ratio) == ["norm/*", "*"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold settings"),
+        ("steps: 1\nsteps: 2", "line 2: found duplicate key"),
+        ("model:\n\tvocab_size: 3", "line 2"),
+        ("steps: !!python/object/apply:os.getpid []", "could not determine a constructor"),
+        ("extends: run.yaml", "cycle"),
+        ("extends: glm5-huge", "neither a file nor a recipe.*glm5-tiny"),
+        ("steps: 1", "model is missing.*extends: glm5-tiny"),
+        ("extends: glm5-tiny\nbatch: 4", "batch is 4, but should hold settings.*batch.size=16"),
+        pytest.param("#" * 100_000, "larger than", id="huge"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_config(str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(("devices", "stages"), [(1, 1), (4, 2)])
+def test_the_recipe_fits_the_devices_there_are(monkeypatch, devices, stages):
+    available = jax.devices("cpu")[:devices]
+    monkeypatch.setattr(jax, "devices", lambda: available)
+    assert dict(build_mesh(load_config("glm5-tiny")).shape) == {"stage": stages, "data": 1, "expert": 1, "tensor": 1}
+    with pytest.raises(ValueError, match=f"more than the {devices} cpu devices here. Set mesh.stage to {devices}"):
+        build_mesh(load_config("glm5-tiny", ["mesh.stage=5"]))
+
+
+def test_the_manual_names_every_setting():
+    manual = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")))
+    keys = dotted(load_config("glm5-tiny").model_dump())
+    assert [key for key in keys if (key.rpartition(".")[2] if key.startswith("model.") else key) not in manual] == []

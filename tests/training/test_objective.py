@@ -1,0 +1,59 @@
+"""A training step's loss terms and bias update against NumPy, since no recorded case has them."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from numpy_glm5 import NumpyGlm5
+
+from jaxmuon.models import load_pretrained, save_pretrained
+from jaxmuon.models.glm5 import Glm5
+from jaxmuon.optim.paths import leaves_by_path
+from jaxmuon.training.config_files import load_config
+from jaxmuon.training.mesh import build_mesh
+from jaxmuon.training.step import Trainer
+
+TOKENS = np.random.default_rng(0).integers(256, size=(8, 13), dtype=np.int32)
+
+
+def test_the_numpy_model_matches_transformers(data_dir):
+    folder = data_dir / "glm5" / "sparse"
+    expected, reference = np.load(folder / "expected.npz"), NumpyGlm5(folder)
+    losses = [reference.terms(row)[0]["lm_loss"] for row in expected["input_ids"]]
+    assert np.mean(losses) == pytest.approx(expected["loss"], abs=2e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_loss_terms_and_expert_biases(tied, tmp_path):
+    overrides = "mesh.stage=2 mesh.data=2 batch.size=8 batch.microbatches=2 model.index_topk=5 model.index_n_heads=16"
+    weights = "loss.mtp_weight=0.3 loss.balance_weight=0.05 loss.indexer_weight=0.7 optimizer.name=adamw"
+    config = load_config("glm5-tiny", [*overrides.split(), *weights.split(), f"model.tie_word_embeddings={tied}"])
+    model, rng = Glm5(config.model, nnx.Rngs(0)), np.random.default_rng(1)
+    # Initial weights are so small, and norms so alike, that a wrong formula could pass.
+    nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
+    save_pretrained(model, tmp_path)
+    terms, loads = zip(*map(NumpyGlm5(tmp_path).terms, TOKENS), strict=True)
+    expected = {name: np.mean([row[name] for row in terms]) for name in terms[0]}
+    expected["loss"] = expected["lm_loss"] + 0.3 * expected["mtp_loss"]
+    expected["loss"] += 0.05 * expected["balance_loss"] + 0.7 * expected["indexer_loss"]
+
+    trainer = Trainer(config, build_mesh(config))
+    state = trainer.start(model)
+    assert trainer.evaluate(state, TOKENS) == pytest.approx(expected["lm_loss"], rel=1e-5)
+    state, metrics = trainer.step(state, TOKENS)
+    assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
+
+    before, after = leaves_by_path(nnx.state(model)), leaves_by_path(trainer.pipe.unstack(state.expert_biases))
+    assert len(after) == 4
+    for n, path in enumerate(after, start=1):
+        load = sum(row[n] for row in loads)
+        np.testing.assert_allclose(after[path], before[path] + 0.001 * np.sign(load.mean() - load), atol=1e-7)
+
+
+def test_the_indexer_loss_trains_the_indexer_and_nothing_else(data_dir):
+    block = load_pretrained(data_dir / "glm5" / "sparse").layers[1]
+    x = np.random.default_rng(0).normal(size=(2, 12, 48)).astype(np.float32)
+    grads, input_grad = nnx.jit(nnx.grad(lambda block, x: block(x)[1], argnums=(0, 1)))(block, x)
+    assert not input_grad.any()
+    for path, grad in leaves_by_path(grads).items():
+        assert grad.any() == ("/indexer/" in path), path
