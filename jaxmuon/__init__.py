@@ -1,6 +1,8 @@
-"""Muon for optax, with per-parameter learning-rate ratios."""
+"""Muon for optax, with per-parameter learning-rate ratios and a gradient norm that counts tied weights once."""
 
-from jaxmuon.optim.lr_ratio import scale_by_lr_ratio
+from jaxmuon.optim.describe import describe
+from jaxmuon.optim.lr_ratio import Scheduled, layerwise_decay, scale_by_lr_ratio
+from jaxmuon.optim.master_weights import master_weights
 from jaxmuon.optim.momentum import scale_by_muon
 from jaxmuon.optim.muon import muon
 from jaxmuon.optim.newton_schulz import NewtonSchulz, orthogonalize
@@ -8,20 +10,29 @@ from jaxmuon.optim.norm import clip_by_global_norm, global_norm
 from jaxmuon.optim.options import by_path, resolve
 from jaxmuon.optim.routing import auto_rules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Split
+from jaxmuon.optim.ties import Ties, Transposed, deduplicate, tied
 
 __all__ = [
     "AdamW",
     "Frozen",
     "Muon",
     "NewtonSchulz",
+    "Scheduled",
     "Split",
+    "Ties",
+    "Transposed",
     "auto_rules",
     "by_path",
     "clip_by_global_norm",
+    "deduplicate",
+    "describe",
     "global_norm",
+    "layerwise_decay",
+    "master_weights",
     "muon",
     "orthogonalize",
     "resolve",
     "scale_by_lr_ratio",
     "scale_by_muon",
+    "tied",
 ]

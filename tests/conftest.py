@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import jax
 import pytest
 
@@ -9,6 +10,8 @@ os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_collecti
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)  # Tests spend their time compiling, not running.
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=12)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Runs the manual's `python` blocks as a user would. Blocks marked `py` are fragments."""
+"""Runs the examples and the manual's `python` blocks as a user would. Blocks marked `py` are fragments."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ SNIPPETS = {
     f"{page.name}-{number}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
+} | {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("examples/*.py"))}
 
 
 @pytest.mark.parametrize("name", SNIPPETS)

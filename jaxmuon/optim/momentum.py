@@ -1,18 +1,22 @@
 """Muon's direction: momentum, orthogonalised and scaled by the matrix's shape."""
 
+import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxmuon.optim.checks import check_range
+from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.matrices import Leaf, map_matrices
 from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz, orthogonalize
-from jaxmuon.optim.options import PerParameter, resolve_argument
+from jaxmuon.optim.options import PerParameter
 from jaxmuon.optim.paths import leaves_by_path
-from jaxmuon.optim.rules import Muon, map_matrices
+from jaxmuon.optim.plans import resolve_rules
+from jaxmuon.optim.rules import Muon
+from jaxmuon.optim.sharding import float32_zeros_like
 
 Scaling = Literal["aspect", "spectral", "rms"]
 
@@ -24,10 +28,38 @@ _SQUARED_SCALES = {
 _LAST_TWO_AXES = Muon()
 
 
+@dataclasses.dataclass(frozen=True)
+class MuonDirection:
+    momentum: float
+    nesterov: bool
+    scaling: Scaling
+    scale: float
+    newton_schulz: NewtonSchulz
+
+    def __post_init__(self) -> None:
+        check_number("momentum", self.momentum, below=1)
+        check_number("scale", self.scale)
+        if self.scaling not in _SQUARED_SCALES:
+            raise ValueError(f"scaling must be one of {[*_SQUARED_SCALES]}, but is {self.scaling!r}.")
+        if not isinstance(self.newton_schulz, NewtonSchulz):
+            raise ValueError(f"newton_schulz must be a NewtonSchulz(...), but is {self.newton_schulz!r}.")
+
+    def average(self, mu: Leaf, grad: Leaf) -> Leaf:
+        return self.momentum * mu + (1 - self.momentum) * grad.astype(jnp.float32)
+
+    def __call__(self, mu: Leaf, grad: Leaf, rule: Muon) -> Leaf:
+        """`mu` already includes `grad`."""
+        ahead = self.average(mu, grad) if self.nesterov else mu
+        return self.scale * map_matrices(self._orthogonalize, ahead, rule) if mu.size else mu
+
+    def _orthogonalize(self, x: Float[Array, "*batch n_in n_out"]) -> Float[Array, "*batch n_in n_out"]:
+        return orthogonalize(x, self.newton_schulz) * math.sqrt(_SQUARED_SCALES[self.scaling](*x.shape[-2:]))
+
+
 class ScaleByMuonState(NamedTuple):
     """The float32 momentum of each parameter."""
 
-    momentum: optax.Updates
+    mu: optax.Updates
 
 
 def scale_by_muon(
@@ -39,32 +71,25 @@ def scale_by_muon(
     scale: float = 0.2,
     newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ,
 ) -> optax.GradientTransformation:
-    """Replaces each gradient with Muon's direction, before the learning rate and its sign.
+    """Replaces each gradient with Muon's float32 direction, before the learning rate and its sign.
 
-    The arguments are those of `muon`, except that every rule must be a `Muon`.
+    The arguments are those of `muon`, except that every rule must be a `Muon` without `hyperball`.
     """
-    check_range("momentum", momentum, below=1)
-    check_range("scale", scale)
-    if scaling not in _SQUARED_SCALES:
-        raise ValueError(f"scaling must be one of {[*_SQUARED_SCALES]}, but is {scaling!r}.")
+    direction = MuonDirection(momentum, nesterov, scaling, scale, newton_schulz)
 
-    def blend(average: Float[Array, "*shape"], grad: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return momentum * average + (1 - momentum) * grad.astype(jnp.float32)
-
-    def direction(x: Float[Array, "*batch n_in n_out"]) -> Float[Array, "*batch n_in n_out"]:
-        return orthogonalize(x, newton_schulz) * (scale * math.sqrt(_SQUARED_SCALES[scaling](*x.shape[-2:])))
+    def muon_rules(params: optax.Params) -> PyTree:
+        resolved = resolve_rules(rules, params, _LAST_TWO_AXES)
+        for path, rule in leaves_by_path(resolved).items():
+            if not isinstance(rule, Muon) or rule.hyperball:
+                raise ValueError(f"rules of {path} is {rule}, which needs jaxmuon.muon and not scale_by_muon.")
+        return resolved
 
     def init(params: optax.Params) -> ScaleByMuonState:
-        for path, rule in leaves_by_path(resolve_argument("rules", rules, params, _LAST_TWO_AXES)).items():
-            if not isinstance(rule, Muon):
-                raise ValueError(f"scale_by_muon takes only Muon rules, but {path} has {rule!r}.")
-        return ScaleByMuonState(optax.tree.zeros_like(params, dtype=jnp.float32))
+        muon_rules(params)
+        return ScaleByMuonState(jax.tree.map(float32_zeros_like, params))
 
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, ScaleByMuonState]:
-        averages = jax.tree.map(blend, state.momentum, updates)
-        ahead = jax.tree.map(blend, averages, updates) if nesterov else averages
-        leaf_rules = resolve_argument("rules", rules, updates, _LAST_TWO_AXES)
-        directions = jax.tree.map(lambda x, rule: map_matrices(direction, x, rule), ahead, leaf_rules)
-        return directions, ScaleByMuonState(averages)
+        mu = jax.tree.map(direction.average, state.mu, updates)
+        return jax.tree.map(direction, mu, updates, muon_rules(updates)), ScaleByMuonState(mu)
 
     return optax.GradientTransformation(init, update)

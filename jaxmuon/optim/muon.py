@@ -1,6 +1,5 @@
 """The whole optimizer: Muon for matrices, AdamW for the rest, one learning rate and one decay."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,31 +7,34 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from jaxmuon.optim.checks import check_range
-from jaxmuon.optim.lr_ratio import apply_ratio, resolve_factors
-from jaxmuon.optim.momentum import Scaling, scale_by_muon
+from jaxmuon.optim.adam import AdamDirection
+from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.hyperball import hyperball_update
+from jaxmuon.optim.lr_ratio import hold_where_zero
+from jaxmuon.optim.matrices import Leaf
+from jaxmuon.optim.momentum import MuonDirection, Scaling
 from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
 from jaxmuon.optim.options import PerParameter, resolve_argument
-from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.routing import auto_rules
-from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
-
-_AUTO_RULES = auto_rules()
-_LABELS = {Muon: "muon", AdamW: "adamw", Frozen: "frozen"}
+from jaxmuon.optim.paths import map_with_path
+from jaxmuon.optim.plans import Plan, check_leaf, make_plans
+from jaxmuon.optim.routing import AUTO_RULES
+from jaxmuon.optim.rules import AdamW, MatrixRule, Muon
+from jaxmuon.optim.sharding import constrain, float32_zeros_like, shard_like
 
 
 class MuonState(NamedTuple):
-    """The number of updates so far, and the moments of each rule's parameters."""
+    """The number of updates so far, and float32 moments, with `optax.MaskedNode` where a rule keeps none."""
 
     count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
-    moments: optax.OptState
+    mu: optax.Updates
+    nu: optax.Updates
 
 
 def muon(
     learning_rate: optax.ScalarOrSchedule,
     *,
     lr_ratio: PerParameter = 1.0,
-    rules: PerParameter = _AUTO_RULES,
+    rules: PerParameter = AUTO_RULES,
     weight_decay: float = 0.01,
     weight_decay_mask: PerParameter = True,
     momentum: float = 0.95,
@@ -43,16 +45,17 @@ def muon(
     adam_b1: float = 0.9,
     adam_b2: float = 0.95,
     adam_eps: float = 1e-9,
+    shardings: PerParameter = None,
 ) -> optax.GradientTransformation:
     """Muon as Paddle defines it, with Paddle's defaults.
 
     A weight W moves by `-learning_rate * lr_ratio * (U + weight_decay * W)`, where U is its rule's direction.
-    Moments and updates are float32.
+    Moments are float32. Wrap it in `master_weights` if the parameters are in half precision.
 
     Args:
         learning_rate: A number or an optax schedule.
         lr_ratio: Per parameter, a factor on the step and the decay. At 0 the weight stays and its moments advance.
-        rules: Per parameter, `Muon(...)`, `AdamW()` or `Frozen()`.
+        rules: Per parameter, `Muon(...)`, `AdamW(...)` or `Frozen()`.
         weight_decay: The decoupled decay of both rules.
         weight_decay_mask: Per parameter, whether it decays.
         momentum: Muon's momentum, which has no bias correction.
@@ -64,68 +67,83 @@ def muon(
         adam_b1: The decay of AdamW's first moment.
         adam_b2: The decay of AdamW's second moment.
         adam_eps: Added to the root of the second moment.
+        shardings: The parameters' shardings, which the state then has too. Only Auto mesh axes need this.
 
     Returns:
         A transformation whose `update` needs the parameters.
     """
     if not callable(learning_rate):
-        check_range("learning_rate", learning_rate)
-    check_range("weight_decay", weight_decay)
-    check_range("adam_b1", adam_b1, below=1)
-    check_range("adam_b2", adam_b2, below=1)
-    check_range("adam_eps", adam_eps, allow_zero=False)
-    muon_direction = functools.partial(
-        scale_by_muon, momentum=momentum, nesterov=nesterov, scaling=scaling, scale=scale, newton_schulz=newton_schulz
-    )
-    muon_direction()  # Checks its arguments now, not at `init`.
+        check_number("learning_rate", learning_rate)
+    check_number("weight_decay", weight_decay)
+    orthogonal = MuonDirection(momentum, nesterov, scaling, scale, newton_schulz)
+    adam = AdamDirection(adam_b1, adam_b2, adam_eps)
 
-    def directions(leaf_rules: PyTree) -> optax.GradientTransformation:
-        rule_at = leaves_by_path(leaf_rules)  # `partition` shows each direction only its own leaves.
-        by_label: dict[Any, optax.GradientTransformation] = {
-            "muon": muon_direction(rules=lambda own: map_with_path(lambda path, _: rule_at[path], own)),
-            "adamw": optax.scale_by_adam(adam_b1, adam_b2, adam_eps),
-            "frozen": optax.identity(),
-        }
-        return optax.partition(by_label, lambda _: map_with_path(_label, leaf_rules))
+    def first_moment(plan: Plan, mu: Any, grad: Leaf) -> Any:
+        if isinstance(plan.rule, Muon):
+            return orthogonal.average(mu, grad)
+        return adam.average(mu, grad) if isinstance(plan.rule, AdamW) else mu
 
-    def options(params: optax.Params) -> tuple[PyTree, PyTree, PyTree]:
-        return (
-            resolve_argument("rules", rules, params, _AUTO_RULES),
-            resolve_factors("lr_ratio", lr_ratio, params),
-            resolve_factors("weight_decay_mask", weight_decay_mask, params),
-        )
+    def second_moment(plan: Plan, nu: Any, grad: Leaf) -> Any:
+        return adam.average_square(nu, grad) if isinstance(plan.rule, AdamW) else nu
 
     def init(params: optax.Params) -> MuonState:
-        leaf_rules, _, _ = options(params)
-        return MuonState(jnp.zeros((), jnp.int32), directions(leaf_rules).init(_float32(params)))
+        count = jnp.zeros((), jnp.int32)
+        plans = make_plans(params, rules, lr_ratio, weight_decay_mask, count)
+        mu, nu = (_place(_zeros(plans, params, kind), shardings, params) for kind in (MatrixRule, AdamW))
+        return MuonState(count, mu, nu)
 
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, MuonState]:
         if params is None:
             raise ValueError("muon needs the parameters for weight decay: call update(grads, state, params).")
-        rate = jnp.asarray(learning_rate(state.count) if callable(learning_rate) else learning_rate, jnp.float32)
+        plans = make_plans(params, rules, lr_ratio, weight_decay_mask, state.count)
+        grads = map_with_path(_gradient_for, plans, updates, params)
+        mu = _place(jax.tree.map(first_moment, plans, state.mu, grads), shardings, params)
+        nu = _place(jax.tree.map(second_moment, plans, state.nu, grads), shardings, params)
+        count = jnp.asarray(optax.safe_increment(state.count))
+        rate = jnp.float32(learning_rate(state.count) if callable(learning_rate) else learning_rate)
 
-        def step(direction: Array, weight: Array, rule: Rule, ratio: Array, decays: Array) -> Array:
-            decayed = jnp.where(decays, direction + weight_decay * weight, direction)
-            return apply_ratio(-rate * decayed, 0 if rule == Frozen() else ratio)
+        def step(plan: Plan, grad: Leaf, weight: Leaf, mu: Leaf, nu: Leaf) -> Leaf:
+            if plan.never_moves:
+                return -jnp.zeros_like(weight, _update_dtype(grad, weight))
+            rule: Any = plan.rule
+            direction = orthogonal(mu, grad, rule) if isinstance(rule, Muon) else adam(mu, nu, count, rule)
+            return _move(plan, weight, direction, rate, weight_decay).astype(_update_dtype(grad, weight))
 
-        leaf_rules, ratios, decay_mask = options(params)
-        updates, moments = directions(leaf_rules).update(_float32(updates), state.moments)
-        updates = jax.tree.map(step, updates, _float32(params), leaf_rules, ratios, decay_mask)
-        return updates, MuonState(optax.safe_increment(state.count), moments)
+        return _place(jax.tree.map(step, plans, grads, params, mu, nu), shardings, params), MuonState(count, mu, nu)
 
     return optax.GradientTransformation(init, update)
 
 
-def _label(path: str, rule: Any) -> str:
-    if type(rule) not in _LABELS:
-        raise ValueError(f"rules of {path} must be Muon(...), AdamW() or Frozen(), but is {rule!r}.")
-    return _LABELS[type(rule)]
+def _move(plan: Plan, weight: Leaf, direction: Leaf, rate: Array, weight_decay: float) -> Leaf:
+    weight, rate = jnp.asarray(weight, jnp.result_type(weight, jnp.float32)), rate * plan.ratio
+    if isinstance(plan.rule, MatrixRule) and plan.rule.hyperball:
+        return hold_where_zero(plan.ratio, hyperball_update(weight, direction, rate, plan.rule))
+    return hold_where_zero(plan.ratio, -rate * jnp.where(plan.decays, direction + weight_decay * weight, direction))
 
 
-def _float32(tree: optax.Params) -> optax.Params:
-    def cast(path: str, leaf: Any) -> jax.Array:
-        if jnp.iscomplexobj(leaf):
-            raise ValueError(f"muon takes real parameters, but {path} is complex.")
-        return jnp.asarray(leaf, jnp.float32)
+def _update_dtype(grad: Leaf, weight: Leaf) -> jnp.dtype:
+    # Not always float32, since `optax.apply_if_finite` needs updates in the gradients' dtype.
+    return jnp.result_type(grad, weight)
 
-    return map_with_path(cast, tree)
+
+def _gradient_for(path: str, plan: Plan, grad: Leaf, weight: Leaf) -> Leaf:
+    if jnp.shape(grad) != jnp.shape(weight):
+        raise ValueError(f"The gradient of {path} has shape {jnp.shape(grad)}, not {jnp.shape(weight)}.")
+    if not jnp.issubdtype(jax.typeof(weight).dtype, jnp.floating):
+        return weight  # It is frozen, and arithmetic on its gradient, a float0, would raise.
+    check_leaf(path, plan.rule, grad)
+    return shard_like(jnp.asarray(grad), weight)
+
+
+def _zeros(plans: PyTree, params: PyTree, kind: type) -> PyTree:
+    def zeros(plan: Plan, weight: Leaf) -> Any:
+        return float32_zeros_like(weight) if isinstance(plan.rule, kind) else optax.MaskedNode()
+
+    return jax.tree.map(zeros, plans, params)
+
+
+def _place(tree: PyTree, shardings: PerParameter, params: PyTree) -> PyTree:
+    if shardings is None:
+        return tree
+    leaves = resolve_argument("shardings", shardings, params, default=None)
+    return jax.tree.map(lambda _, sharding, leaf: constrain(leaf, sharding), params, leaves, tree)

@@ -1,6 +1,7 @@
 """Orthogonalisation by the Newton-Schulz iteration."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Literal
@@ -11,7 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmuon.optim.checks import check_range
+from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.sharding import on_whole_axes
 
 Row = tuple[float, float, float]
 
@@ -73,7 +75,7 @@ class NewtonSchulz:
     method: Literal["auto", "standard", "gram"] = "auto"
 
     def __post_init__(self) -> None:
-        check_range("eps", self.eps, allow_zero=False)
+        check_number("eps", self.eps, allow_zero=False)
         if not isinstance(self.steps, int) or self.steps < 1:
             raise ValueError(f"steps must be a positive integer, but is {self.steps!r}.")
         if self.method not in ("auto", "standard", "gram"):
@@ -82,9 +84,11 @@ class NewtonSchulz:
             raise ValueError(f"dtype must be a floating-point type, but is {self.dtype}.")
         if self.method == "gram" and self.dtype is not None and jnp.finfo(self.dtype).bits < 32:
             raise ValueError("method 'gram' can diverge in half precision. Use dtype float32, or method 'auto'.")
-        table = _table(self.coefficients)
-        if np.shape(table)[1:] != (3,) or not np.isfinite(table).all():
+        table = np.array(_table(self.coefficients), object)
+        if table.shape[1:] != (3,) or not table.size or not np.isfinite(table.astype(float)).all():
             raise ValueError(f"coefficients must be rows (a, b, c) or in {[*_PRESETS]}, not {self.coefficients!r}.")
+        if not isinstance(self.coefficients, str):  # As tuples, so that the settings can key a compilation.
+            object.__setattr__(self, "coefficients", tuple(tuple(map(float, row)) for row in table))
 
 
 DEFAULT_NEWTON_SCHULZ = NewtonSchulz()
@@ -94,8 +98,17 @@ def orthogonalize(
     x: Float[Array, "*batch rows cols"], newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ
 ) -> Float[Array, "*batch rows cols"]:
     """Moves the singular values of each matrix towards 1, keeping its singular vectors. The result is float32."""
+    if jnp.ndim(x) < 2 or jnp.iscomplexobj(x):
+        raise ValueError(f"x must hold real matrices, but is {jax.typeof(x)}.")
+    return on_whole_axes(lambda whole: _orthogonalize(whole, newton_schulz), x, (-2, -1))
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Leaves of one shape then share one trace.
+def _orthogonalize(
+    x: Float[Array, "*batch rows cols"], newton_schulz: NewtonSchulz
+) -> Float[Array, "*batch rows cols"]:
     if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, newton_schulz).mT
+        return _orthogonalize(x.mT, newton_schulz).mT
     dtype = _dtype(newton_schulz)
     use_gram = newton_schulz.method == "gram" or (
         newton_schulz.method == "auto" and dtype.itemsize >= 4 and x.shape[-1] > _GRAM_MIN_ASPECT * x.shape[-2]

@@ -1,28 +1,70 @@
-"""The global norm of a gradient tree, and clipping by it."""
+"""The global norm of a gradient tree, in which each weight counts once, and clipping by it."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxmuon.optim.checks import check_range
+from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.options import PerParameter, resolve_factors
+from jaxmuon.optim.sharding import varying_axes
+from jaxmuon.optim.ties import Ties, deduplicate
+
+_SHRINK = 2.0**-80  # Exact, and small enough that the squares of any float32 values then have a finite sum.
 
 
-def global_norm(grads: optax.Updates) -> Float[Array, ""]:
-    """Returns the L2 norm of all leaves together, summed in float32.
+def global_norm(grads: optax.Updates, ties: Ties | None = None, *, mask: PerParameter = True) -> Float[Array, ""]:
+    """Returns the L2 norm over all weights, each counted once, summed in float32.
 
-    Each leaf counts once. A shared NNX `Param` and a weight tied across a `Pipeline` are one leaf.
+    Inside `shard_map`, a leaf is summed over the mesh axes along which it varies, and every device gets the result.
+
+    Args:
+        grads: The gradients.
+        ties: The leaves that are copies of one weight. Their shares are summed before they are squared.
+        mask: Per parameter, false or 0 to leave it out. An `lr_ratio` therefore leaves out what it freezes.
     """
-    squares = [jnp.sum(jnp.square(jnp.abs(leaf).astype(jnp.float32))) for leaf in jax.tree.leaves(grads)]
-    return jnp.sqrt(sum(squares, jnp.float32(0)))
+    wide = jax.tree.map(_widen, grads)
+    weights = wide if ties is None else deduplicate(wide, ties)
+    masks = resolve_factors("mask", mask, weights)
+    counted = jax.tree.leaves(jax.tree.map(lambda leaf, counts: jnp.where(counts, jnp.abs(leaf), 0), weights, masks))
+    norm = _norm(counted)
+    return jnp.where(jnp.isinf(norm), _norm([leaf * _SHRINK for leaf in counted]) / _SHRINK, norm)
 
 
-def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
-    """Multiplies all gradients by `max_norm / max(global_norm(grads), max_norm)`."""
-    check_range("max_norm", max_norm, allow_zero=False)
+def clip_by_global_norm(
+    max_norm: float, ties: Ties | None = None, *, mask: PerParameter = True
+) -> optax.GradientTransformation:
+    """Multiplies every gradient by `max_norm / max(global_norm(grads, ties, mask=mask), max_norm)`."""
+    check_number("max_norm", max_norm, allow_zero=False)
 
-    def clip(grads: optax.Updates, params: optax.Params | None) -> optax.Updates:
-        factor = max_norm / jnp.maximum(global_norm(grads), max_norm)
-        return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
+    def init(params: optax.Params) -> optax.EmptyState:
+        if jax.tree.leaves(params):  # `optax.tree_map_params` calls this on a placeholder.
+            jax.eval_shape(lambda grads: global_norm(grads, ties, mask=mask), params)  # Checks the paths.
+        return optax.EmptyState()
 
-    return optax.stateless(clip)
+    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, Any]:
+        factor = max_norm / jnp.maximum(global_norm(updates, ties, mask=mask), max_norm)
+        return jax.tree.map(lambda g: (g * factor).astype(jnp.result_type(g)) if _is_inexact(g) else g, updates), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _norm(leaves: list[Array]) -> Float[Array, ""]:
+    by_axes: dict[tuple[str, ...], Array] = {}
+    for leaf in leaves:
+        axes = varying_axes(leaf)
+        by_axes[axes] = by_axes.get(axes, 0) + jnp.sum(leaf**2)
+    return jnp.sqrt(sum((jax.lax.psum(total, axes) for axes, total in by_axes.items()), jnp.float32(0)))
+
+
+def _widen(leaf: Any) -> Array:
+    dtype = jax.typeof(leaf).dtype
+    if dtype == jax.dtypes.float0:  # The gradient of an integer parameter.
+        return jnp.zeros(leaf.shape)
+    return jnp.asarray(leaf, jnp.promote_types(dtype, jnp.float32))
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)

@@ -1,17 +1,19 @@
 """Per-parameter options: one mechanism for ratios, masks and rules."""
 
 import dataclasses
-import difflib
 import fnmatch
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree, Shaped
+import numpy as np
+import optax
+from jaxtyping import ArrayLike, PyTree
 
-from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.routing import AutoRules, auto_rules
+from jaxmuon.optim.checks import check_entries, is_traced
+from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path
+from jaxmuon.optim.routing import AUTO_RULES, AutoRules
 from jaxmuon.optim.rules import Rule
 
 PerParameter = Any
@@ -41,7 +43,7 @@ def resolve(option: PerParameter, params: PyTree) -> PyTree:
     and as a mask, true.
     """
     holds_rules = isinstance(option, ByPath) and any(isinstance(value, Rule | AutoRules) for _, value in option.globs)
-    return resolve_argument("The option", option, params, default=auto_rules() if holds_rules else 1.0)
+    return resolve_argument("The option", option, params, default=AUTO_RULES if holds_rules else 1.0)
 
 
 def resolve_argument(name: str, option: PerParameter, params: PyTree, default: Any) -> PyTree:
@@ -49,7 +51,16 @@ def resolve_argument(name: str, option: PerParameter, params: PyTree, default: A
     if callable(option) and jax.tree_util.all_leaves([option]):
         option = option(params)
     shapes = {path: jnp.shape(leaf) for path, leaf in leaves_by_path(params).items()}
-    values = _match_globs(name, option, shapes) if isinstance(option, ByPath) else _match_prefixes(name, option, shapes)
+    if not shapes:
+        return params  # `optax.tree_map_params` calls `init` on a placeholder.
+    # An option may still name what `optax.masked` hides. Under `tied` copies are None: a tree has entries for them,
+    # but a glob that matched only those would do nothing.
+    nodes = leaves_by_path(params, is_leaf=lambda node: node is None or isinstance(node, optax.MaskedNode))
+    hidden = {path for path, node in nodes.items() if isinstance(node, optax.MaskedNode)}
+    if isinstance(option, ByPath):
+        values = _match_globs(name, option, shapes, hidden)
+    else:
+        values = _match_prefixes(name, option, shapes, nodes, hidden)
 
     def value_for(path: str, _: Any) -> Any:
         value = values.get(path, default)
@@ -63,41 +74,58 @@ def resolve_argument(name: str, option: PerParameter, params: PyTree, default: A
     return map_with_path(value_for, params)
 
 
-def over_leading_axes(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Shaped[Array, "..."]:
-    """Lines a ratio or mask up with the leading axes of a parameter. Broadcasting would use the trailing ones."""
-    array = jnp.asarray(value)
-    if array.shape != shape[: array.ndim]:
-        raise ValueError(f"{name} has shape {array.shape}, which is not the leading axes of its parameter's {shape}.")
-    return jnp.expand_dims(array, range(array.ndim, len(shape)))
+def resolve_factors(name: str, factors: PerParameter, params: PyTree) -> PyTree:
+    """Checks a per-parameter ratio or mask, and returns arrays that broadcast against the parameters."""
+
+    def over_leading_axes(path: str, param: Any, factor: Any) -> ArrayLike:
+        check_entries(f"{name} of {path}", factor)
+        # Constants stay in NumPy, so that a 0 is still known under `jit`.
+        array = factor.astype(jnp.float32) if is_traced(factor) else np.asarray(factor, np.float32)
+        if array.shape != jnp.shape(param)[: array.ndim]:
+            raise ValueError(f"{name} of {path} has shape {array.shape}, not the leading axes of {jnp.shape(param)}.")
+        return array.reshape(array.shape + (1,) * (jnp.ndim(param) - array.ndim))
+
+    return map_with_path(over_leading_axes, params, resolve_argument(name, factors, params, default=1.0))
 
 
-def _match_globs(name: str, option: ByPath, paths: Collection[str]) -> dict[str, Any]:
+def _match_globs(name: str, option: ByPath, paths: Collection[str], hidden: set[str]) -> dict[str, Any]:
     values = {}
     for glob, value in option.globs:
         matches = [path for path in paths if fnmatch.fnmatchcase(path, glob)]
-        if not matches:
-            raise ValueError(f"{name} has the glob {glob!r}, which matches no parameter.{_hint(glob, paths)}")
-        values = dict.fromkeys(matches, value) | values
+        if not matches and not any(_may_match_within(glob, path) for path in hidden):
+            modules = [f"{prefix}/*" for path in paths for prefix in _prefixes(path)[1:-1]]
+            raise ValueError(
+                f"{name} has the glob {glob!r}, which matches no parameter. "
+                f"The closest that does is {closest(glob, {*modules, *paths})!r}."
+            )
+        values = dict.fromkeys(matches, np.asarray(value) if isinstance(value, list | tuple) else value) | values
     return values
 
 
-def _match_prefixes(name: str, option: PyTree, paths: Collection[str]) -> dict[str, Any]:
+def _may_match_within(glob: str, node: str) -> bool:
+    """Whether `glob` could match a hidden leaf, or a leaf of a hidden subtree."""
+    starts = (glob[:length] for length in range(1, len(glob) + 1))
+    return fnmatch.fnmatchcase(node, glob) or any(fnmatch.fnmatchcase(f"{node}/", start) for start in starts)
+
+
+def _match_prefixes(
+    name: str, option: PyTree, paths: Collection[str], nodes: Collection[str], hidden: set[str]
+) -> dict[str, Any]:
     # By path and not by tree structure, so that one tree of options fits boxed and unboxed parameters.
     given = leaves_by_path(option)
-    prefixes = {}
+    known = {prefix for path in nodes for prefix in _prefixes(path)}
+    if unused := [path for path in given if path not in known and hidden.isdisjoint(_prefixes(path))]:
+        raise ValueError(f"{name} has an entry for {min(unused)}, which is no parameter.")
+    values = {}
     for path in paths:
-        prefix = path
-        while prefix and prefix not in given:
-            prefix = prefix.rpartition("/")[0]
-        if prefix not in given:
+        prefix = next((prefix for prefix in _prefixes(path) if prefix in given), None)
+        if prefix is None:
             raise ValueError(f"{name} has no entry for {path}. To set only some parameters, use by_path.")
-        prefixes[path] = prefix
-    for unused in sorted(given.keys() - {"", *prefixes.values()}):
-        raise ValueError(f"{name} has an entry for {unused}, which is no parameter.")
-    return {path: given[prefix] for path, prefix in prefixes.items()}
+        values[path] = given[prefix]
+    return values
 
 
-def _hint(glob: str, paths: Collection[str]) -> str:
-    modules = {f"{path[:end]}/*" for path in paths for end, letter in enumerate(path) if letter == "/"}
-    closest = difflib.get_close_matches(glob, [*modules, *paths], n=1, cutoff=0)
-    return f" The closest that does is {closest[0]!r}." if closest else ""
+def _prefixes(path: str) -> list[str]:
+    """From the whole path down to the empty one."""
+    keys = path.split("/")
+    return ["/".join(keys[:length]) for length in range(len(keys), -1, -1)]

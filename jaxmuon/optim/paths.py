@@ -1,6 +1,7 @@
 """Names for the leaves of a parameter tree, the same for plain dicts, Linen and NNX."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -15,11 +16,21 @@ def _path(keys: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(unboxed, simple=True, separator="/")
 
 
-def leaves_by_path(tree: PyTree) -> dict[str, Any]:
+def leaves_by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """Returns each leaf under its keys joined by `/`."""
-    return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf):
+        if (path := _path(keys)) in leaves:
+            raise ValueError(f"Two leaves have the path {path}. Rename the key that contains a slash.")
+        leaves[path] = leaf
+    return leaves
 
 
 def map_with_path(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
     """Like `jax.tree.map`, but `fn` takes the leaf's path first."""
     return jax.tree.map_with_path(lambda keys, *leaves: fn(_path(keys), *leaves), tree, *rest)
+
+
+def closest(text: str, paths: Collection[str]) -> str:
+    """The path that a misspelt one most likely meant."""
+    return next(iter(difflib.get_close_matches(text, paths, n=1, cutoff=0)), "")

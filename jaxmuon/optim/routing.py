@@ -2,6 +2,7 @@
 
 import dataclasses
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 
 from jaxmuon.optim.rules import AdamW, Muon, Rule
@@ -9,7 +10,7 @@ from jaxmuon.optim.rules import AdamW, Muon, Rule
 Shapes = Mapping[str, tuple[int, ...]]
 
 # Slashes keep "head" from matching MultiHeadDotProductAttention.
-_USUAL_EXCLUDES = ("embed", "/wte/", "/wpe/", "/head/", "lm_head", "router")
+_USUAL_EXCLUDES = ("embed", "/wte/", "/wpe/", "/head/", "lm_head", "/classifier/", "logits", "router")
 _FLAX_NON_MATRICES = ("embedding", "scale", "bias")
 _FLAX_ATTENTION_RULES = {
     "query/kernel": Muon(in_axes=-3, out_axes=(-2, -1)),
@@ -32,11 +33,8 @@ class AutoRules:
             return AdamW()
         if rule := _flax_attention_rule(path, shapes):
             return rule
-        if rank > 3:
-            raise ValueError(
-                f"Cannot tell which axes of {path}, of shape {shapes[path]}, form a matrix. Give it a rule, such as "
-                f"rules=by_path({{{path!r}: Muon(in_axes=-2, out_axes=-1)}}), or AdamW()."
-            )
+        if rank > 3 or (rank == 3 and not _is_stack(path, shapes)):
+            raise _unknown_axes(path, shapes)
         return Muon()
 
 
@@ -44,7 +42,8 @@ def auto_rules(exclude: Sequence[str] = _USUAL_EXCLUDES) -> AutoRules:
     """Gives Muon to hidden matrices and stacks of them, and AdamW to the rest.
 
     AdamW goes to vectors, to Flax's `embedding`, `scale` and `bias` leaves of any rank, and to excluded paths.
-    Other leaves above rank 3 raise, except the kernels of Flax's attention, whose axes are known.
+    The axes of Flax's attention kernels are known. Any other leaf above rank 3 raises, as does one of rank 3 whose bias
+    shows that it is no stack of matrices.
 
     Args:
         exclude: Strings to look for in `/path/`, in any letter case. By default, the usual names of embeddings,
@@ -53,11 +52,34 @@ def auto_rules(exclude: Sequence[str] = _USUAL_EXCLUDES) -> AutoRules:
     return AutoRules((exclude,) if isinstance(exclude, str) else tuple(exclude))
 
 
+AUTO_RULES = auto_rules()
+
+
 def _flax_attention_rule(path: str, shapes: Shapes) -> Muon | None:
-    for name, rule in _FLAX_ATTENTION_RULES.items():
-        module = path.removesuffix(name)
+    name = "/".join(path.split("/")[-2:])
+    if name not in _FLAX_ATTENTION_RULES or len(shapes[path]) < 3:
+        return None
+    module = path.removesuffix(name)
+    if not re.search(r"MultiHead(DotProduct)?Attention_\d+/$", module):
+        # Scanned dense layers may have the same names, but share no (heads, head size) pair between query and out.
         query, out = shapes.get(f"{module}query/kernel", ()), shapes.get(f"{module}out/kernel", ())
-        # The (heads, head size) pair that both share tells these from scanned dense layers with the same names.
-        if module != path and len(query) > 2 and query[-2:] == out[-3:-1]:
-            return rule
-    return None
+        if len(query) < 3 or query[-2:] != out[-3:-1]:
+            return None
+        if len(query) == 3 and query[0] == query[1]:  # As many heads, or as many layers, as features.
+            raise _unknown_axes(path, shapes)
+    return _FLAX_ATTENTION_RULES[name]
+
+
+def _is_stack(path: str, shapes: Shapes) -> bool:
+    """A stack has a bias per matrix, which a convolution or a `DenseGeneral` has not."""
+    count, _, n_out = shapes[path]
+    bias = shapes.get(posixpath.join(posixpath.dirname(path), "bias"))
+    return posixpath.basename(path) != "kernel" or bias in (None, (count, n_out), (count, 1, n_out))
+
+
+def _unknown_axes(path: str, shapes: Shapes) -> ValueError:
+    flattened = f"Muon(in_axes={tuple(range(len(shapes[path]) - 1))}, out_axes=-1)"
+    return ValueError(
+        f"Cannot tell which axes of {path}, of shape {shapes[path]}, form a matrix. Give it a rule with "
+        f"rules=by_path({{{path!r}: RULE}}): Muon() for a stack of matrices, {flattened} for a convolution, or AdamW()."
+    )

@@ -1,35 +1,45 @@
-"""Update rules: what a parameter gets, and how it is read as matrices."""
+"""Update rules: what a parameter gets, and which of its axes form a matrix."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Self
-
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 Axes = int | tuple[int, ...]
-MatrixFn = Callable[[Float[Array, "*batch n_in n_out"]], Float[Array, "*batch n_in n_out"]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Cuts a fused matrix into pieces that are orthogonalised and scaled one by one.
+    """Cuts a fused matrix into pieces, each of which is then a matrix of its own.
 
     Attributes:
         axis: The axis to cut, one of the rule's `in_axes` or `out_axes`.
         sizes: The size of each piece, or a count of equal pieces.
+        groups: A label for each piece; those with the same label are joined into one matrix. For a grouped-query
+            projection that interleaves q, k and v: `Split(-1, [q, k, v] * kv_heads, groups="qkv" * kv_heads)`.
     """
 
     axis: int
     sizes: int | Sequence[int]
+    groups: Sequence[Hashable] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sizes, int):
-            object.__setattr__(self, "sizes", tuple(self.sizes))
-        if min(_as_tuple(self.sizes), default=0) < 1:
-            raise ValueError(f"Split sizes must be positive, but are {self.sizes}.")
+        sizes = as_tuple(self.sizes)
+        if not sizes or not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
+            raise ValueError(f"Split sizes must be positive integers, but are {self.sizes!r}.")
+        is_count = isinstance(self.sizes, numbers.Integral)
+        object.__setattr__(self, "sizes", int(sizes[0]) if is_count else tuple(map(int, sizes)))
+        if self.groups is not None:
+            object.__setattr__(self, "groups", tuple(self.groups))
+            if len(self.groups) != (pieces := sizes[0] if is_count else len(sizes)):
+                raise ValueError(f"Split groups must label each of the {pieces} pieces, but has {len(self.groups)}.")
+
+    def cut(self, width: int) -> tuple[int, ...]:
+        """The sizes of the pieces of an axis."""
+        sizes = (width // self.sizes,) * self.sizes if isinstance(self.sizes, int) else tuple(self.sizes)
+        if sum(sizes) != width:
+            raise ValueError(f"{self} does not cut a width of {width} exactly.")
+        return sizes
 
 
 class Rule:
@@ -41,79 +51,64 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamW(Rule):
-    """Adam with decoupled weight decay."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Frozen(Rule):
     """No update and no optimizer state."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Muon(Rule):
-    """Orthogonalised momentum.
+class MatrixRule(Rule):
+    """A rule that can read its parameter as matrices.
 
     Attributes:
-        in_axes: The axes that together form the matrix's input dimension.
+        in_axes: The axes that together form a matrix's input dimension.
         out_axes: Those that form its output dimension. All other axes index independent matrices.
         split: How to cut a fused matrix.
+        hyperball: Keep each matrix at its norm, and make the learning rate relative to that norm. There is no decay.
     """
 
     in_axes: Axes = -2
     out_axes: Axes = -1
     split: Split | None = None
+    hyperball: bool = False
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return as_tuple(self.in_axes) + as_tuple(self.out_axes)
 
     def for_shape(self, shape: tuple[int, ...]) -> Self:
         def from_end(axis: int) -> int:
-            if not -len(shape) <= axis < len(shape):
+            if axis not in range(-len(shape), len(shape)):
                 raise ValueError(f"{self} names axis {axis}, but the shape is {shape}.")
-            return axis % len(shape) - len(shape)
+            return int(axis) % len(shape) - len(shape)
 
-        in_axes, out_axes = (tuple(map(from_end, _as_tuple(axes))) for axes in (self.in_axes, self.out_axes))
+        in_axes, out_axes = (tuple(map(from_end, as_tuple(axes))) for axes in (self.in_axes, self.out_axes))
         if len(set(in_axes + out_axes)) < len(in_axes + out_axes):
             raise ValueError(f"{self} names an axis twice.")
-        split = self.split and Split(from_end(self.split.axis), self.split.sizes)
-        if split and split.axis not in in_axes + out_axes:
-            raise ValueError(f"{self} splits an axis that is in neither in_axes nor out_axes.")
-        if split and not _covers(split.sizes, shape[split.axis]):
-            raise ValueError(f"{self.split} does not cut a width of {shape[split.axis]} exactly.")
+        split = self.split and dataclasses.replace(self.split, axis=from_end(self.split.axis))
+        if split:
+            if split.axis not in in_axes + out_axes:
+                raise ValueError(f"{self} splits an axis that is in neither in_axes nor out_axes.")
+            split.cut(shape[split.axis])
         in_axes, out_axes = (axes[0] if len(axes) == 1 else axes for axes in (in_axes, out_axes))
         return dataclasses.replace(self, in_axes=in_axes, out_axes=out_axes, split=split)
 
 
-def map_matrices(fn: MatrixFn, x: Float[Array, "*shape"], rule: Muon) -> Float[Array, "*shape"]:
-    """Applies `fn` to the matrices that `rule`, a result of `for_shape`, sees in `x`."""
-    if rule.split is None:
-        return _map_whole_matrices(fn, x, rule)
-    axis = rule.split.axis
-    pattern = _repeating_pattern(rule.split.sizes, x.shape[axis])
-    # The pattern's repeats become a batch axis, so that 64 heads cost one call and not 64.
-    folded = x.reshape(*x.shape[:axis], -1, sum(pattern), *x.shape[axis:][1:])
-    pieces = jnp.split(jnp.moveaxis(folded, axis - 1, 0), list(itertools.accumulate(pattern[:-1])), axis)
-    joined = jnp.concatenate([_map_whole_matrices(fn, piece, rule) for piece in pieces], axis)
-    return jnp.moveaxis(joined, 0, axis - 1).reshape(x.shape)
+@dataclasses.dataclass(frozen=True)
+class Muon(MatrixRule):
+    """Orthogonalised momentum, on the matrices that `in_axes`, `out_axes` and `split` describe."""
 
 
-def _map_whole_matrices(fn: MatrixFn, x: Float[Array, "*shape"], rule: Muon) -> Float[Array, "*shape"]:
-    in_axes, out_axes = _as_tuple(rule.in_axes), _as_tuple(rule.out_axes)
-    last_axes = range(-len(in_axes + out_axes), 0)
-    moved = jnp.moveaxis(x, in_axes + out_axes, last_axes)
-    n_in, n_out = (math.prod(x.shape[axis] for axis in axes) for axes in (in_axes, out_axes))
-    matrices = moved.reshape(*moved.shape[: last_axes.start], n_in, n_out)
-    return jnp.moveaxis(fn(matrices).reshape(moved.shape), last_axes, in_axes + out_axes)
+@dataclasses.dataclass(frozen=True)
+class AdamW(MatrixRule):
+    """Adam with decoupled weight decay. Its axes matter only under `hyperball`, where a vector is one sphere."""
+
+    def for_shape(self, shape: tuple[int, ...]) -> Self:
+        if not self.hyperball:
+            return self
+        if len(shape) < 2 and self.axes == (-2, -1):
+            return dataclasses.replace(self, in_axes=(), out_axes=(-1,) * len(shape)).for_shape(shape)
+        return super().for_shape(shape)
 
 
-def _repeating_pattern(sizes: int | Sequence[int], width: int) -> Sequence[int]:
-    if isinstance(sizes, int):
-        return (width // sizes,)
-    prefixes = (tuple(sizes[:length]) for length in range(1, len(sizes) + 1))
-    return next(prefix for prefix in prefixes if prefix * (len(sizes) // len(prefix)) == sizes)
-
-
-def _covers(sizes: int | Sequence[int], width: int) -> bool:
-    return width % sizes == 0 if isinstance(sizes, int) else sum(sizes) == width
-
-
-def _as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
-    return (value,) if isinstance(value, int) else tuple(value)
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, numbers.Number) else tuple(value)

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 
 import jaxmuon
@@ -56,3 +57,30 @@ class LrRatioTest(chex.TestCase):
         )
         updates, _ = self.variant(tx.update)(GRAD, tx.init(WEIGHT), WEIGHT)
         np.testing.assert_allclose(updates, self.update(jaxmuon.Muon(), lr_ratio=0.3)[0], atol=1e-7)
+
+
+def test_a_constant_zero_costs_no_matrix_product():
+    def products(ratio):
+        tx = jaxmuon.muon(0.1, lr_ratio=ratio)
+        return jax.jit(tx.update).trace(GRAD, tx.init(WEIGHT), WEIGHT).jaxpr.pretty_print().count("dot_general")
+
+    assert products(0) == products(jnp.zeros(3)) == 0 < products(np.array([0, 0, 1]))
+
+
+@pytest.mark.parametrize(
+    "ratios",
+    [
+        jaxmuon.Scheduled(lambda step: jaxmuon.by_path({"late": jnp.clip(step - 1, 0, 2) / 2})),
+        jaxmuon.by_path({"late": jaxmuon.Scheduled(optax.linear_schedule(0, 1, 2, transition_begin=1))}),
+    ],
+)
+@pytest.mark.parametrize(
+    "make", [lambda r: jaxmuon.muon(0.1, lr_ratio=r), lambda r: optax.chain(optax.sgd(1), jaxmuon.scale_by_lr_ratio(r))]
+)
+def test_scheduled_ratios_unfreeze_without_recompiling(make, ratios):
+    tx, params = make(ratios), {"early": WEIGHT, "late": WEIGHT}
+    chex.clear_trace_counter()
+    state, update = tx.init(params), jax.jit(chex.assert_max_traces(tx.update, 1))
+    for ratio in (0, 0, 0.5, 1):
+        updates, state = update({"early": GRAD, "late": GRAD}, state, params)
+        np.testing.assert_allclose(updates["late"], ratio * updates["early"], rtol=1e-6)

@@ -46,10 +46,13 @@ def test_auto_rules_read_names_and_not_only_ranks():
     assert jaxmuon.resolve(jaxmuon.auto_rules(), params) == {path: rule for path, (_, rule) in shapes.items()}
 
 
-def test_nnx_optimizer_matches_the_same_paths_at_init_and_update():
+@pytest.mark.parametrize("form", ["globs", "plain tree", "boxed tree"])
+def test_nnx_optimizer_matches_the_same_paths_at_init_and_update(form):
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    boxed = jax.tree.map(lambda leaf: leaf.ndim == 1, nnx.state(model))
+    ratios = {"globs": by_path({"kernel": 0}), "plain tree": {"kernel": 0, "bias": 1}, "boxed tree": boxed}[form]
     kernel = np.array(model.kernel[...])
-    optimizer = nnx.Optimizer(model, jaxmuon.muon(0.1, lr_ratio=by_path({"kernel": 0})), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, jaxmuon.muon(0.1, lr_ratio=ratios), wrt=nnx.Param)
     optimizer.update(model, nnx.grad(lambda model: model(np.ones(2)).sum())(model))
     np.testing.assert_array_equal(model.kernel[...], kernel)
     np.testing.assert_allclose(model.bias[...], -0.1, rtol=1e-4)
@@ -69,6 +72,14 @@ def test_nnx_optimizer_matches_the_same_paths_at_init_and_update():
         ({"rules": "muon"}, "rules of embed/embedding must be"),
         ({"momentum": 1}, "momentum"),
         ({"scaling": "v3"}, "scaling"),
+        ({"scale": float("inf")}, "scale"),
+        ({"weight_decay": np.ones(2)}, "weight_decay must be one number"),
+        ({"weight_decay_mask": 0.5}, "weight_decay_mask of embed/embedding"),
+        ({"adam_b2": 1}, "adam_b2"),
+        ({"adam_eps": 0}, "adam_eps"),
+        ({"newton_schulz": 5}, "newton_schulz"),
+        ({"lr_ratio": jaxmuon.Scheduled(lambda step: step - 1)}, "lr_ratio of embed/embedding"),
+        ({"rules": Muon(in_axes=1)}, "names an axis twice"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
@@ -82,9 +93,54 @@ def test_bad_iteration_settings_are_named(options):
         NewtonSchulz(**options)
 
 
-def test_a_leaf_with_unknown_axes_asks_for_a_rule():
-    with pytest.raises(ValueError, match=r"conv.*Give it a rule"):
-        jaxmuon.muon(0.1).init({"conv": np.ones((3, 3, 2, 2))})
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"conv/kernel": (3, 3, 2, 2)},
+        {"dense_general/kernel": (8, 2, 4), "dense_general/bias": (2, 4)},
+        {"layers_or_heads/query/kernel": (8, 8, 4), "layers_or_heads/out/kernel": (8, 4, 8)},
+    ],
+    ids=min,
+)
+def test_a_leaf_with_unknown_axes_asks_for_a_rule(shapes):
+    with pytest.raises(ValueError, match=r"Cannot tell which axes of .*/kernel.*Give it a rule"):
+        jaxmuon.muon(0.1).init({path: np.ones(shape) for path, shape in shapes.items()})
+
+
+@pytest.mark.parametrize("options", [{"sizes": 0}, {"sizes": [2, 1.5]}, {"sizes": 3, "groups": "qk"}])
+def test_a_bad_split_is_refused_when_it_is_made(options):
+    with pytest.raises(ValueError, match="Split"):
+        Split(-1, **options)
+
+
+def test_layerwise_decay():
+    params = {"embed": np.ones(2), "first": np.ones(2), "scanned": np.ones((2, 4)), "head": np.ones(2), "x": np.ones(2)}
+    ratios = jaxmuon.resolve(jaxmuon.layerwise_decay(0.5, ["embed", "first", ("scanned", 2), "head"]), params)
+    expected = {"embed": 1 / 16, "first": 1 / 8, "scanned": [1 / 4, 1 / 2], "head": 1, "x": 1}
+    assert {path: np.asarray(ratio).tolist() for path, ratio in ratios.items()} == expected
+
+
+def test_describe():
+    shapes = {"embed": (9, 4), "frozen": (4,), "head": (4, 9), "qkv": (3, 4, 12), "sphere": (4,)}
+    table = jaxmuon.describe(
+        {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()},
+        ties=jaxmuon.Ties([["embed", jaxmuon.Transposed("head")]]),
+        rules=by_path(
+            {"qkv": Muon(split=Split(-1, [8, 2, 2])), "frozen": jaxmuon.Frozen(), "sphere": AdamW(hyperball=True)}
+        ),
+        lr_ratio=by_path({"qkv": [0, 0.5, 1], "embed": jaxmuon.Scheduled(lambda step: step / 10)}),
+        step=2,
+        scaling="rms",
+    )
+    assert table.splitlines() == [
+        "path    shape       rule             matrices            lr_ratio   decay",
+        "embed   (9, 4)      AdamW                                0.2        0.01",
+        "frozen  (4,)        Frozen",
+        "head    (4, 9)      tied to embed",
+        "qkv     (3, 4, 12)  Muon             3 of 4x8, 6 of 4x2  [0 0.5 1]  0.01",
+        "sphere  (4,)        AdamW hyperball  1 of 1x4            1          0",
+        "Parameters: AdamW 40, Frozen 4, Muon 144",
+    ]
 
 
 def test_import_loads_only_the_optimizer_and_touches_no_device():

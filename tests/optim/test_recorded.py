@@ -16,9 +16,8 @@ CASES = json.loads((FOLDER / "cases.json").read_text())["cases"]
 
 
 def rule(spec):
-    if spec["rule"] == "adamw":
-        return jaxmuon.AdamW()
-    return jaxmuon.Muon(split=spec["split"] and jaxmuon.Split(**spec["split"]))
+    kind = jaxmuon.Muon if spec["rule"] == "muon" else jaxmuon.AdamW
+    return kind(split=spec["split"] and jaxmuon.Split(**spec["split"]), hyperball=spec["hyperball"])
 
 
 def optimizer(case):
@@ -42,19 +41,29 @@ def optimizer(case):
         **{key: hyper[key] for key in ("momentum", "nesterov", "weight_decay", "adam_b1", "adam_b2", "adam_eps")},
     )
     clip = hyper["clip_global_norm"]
-    return optax.chain(jaxmuon.clip_by_global_norm(clip), tx) if clip else tx
+    return jaxmuon.master_weights(optax.chain(jaxmuon.clip_by_global_norm(clip), tx) if clip else tx)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_trajectory(case):
     recorded = dict(np.load(FOLDER / f"{case['name']}.npz"))
-    params = {name: recorded[f"init/{name}"] for name in case["params"]}
-    tx = optimizer(case)
-    state, update = jax.jit(tx.init)(params), jax.jit(tx.update)
+
+    def arrays(prefix):
+        return {name: recorded[f"{prefix}/{name}"].astype(spec["dtype"]) for name, spec in case["params"].items()}
+
+    tx, params = optimizer(case), arrays("init")
+    state = jax.jit(tx.init)(params)
+
+    @jax.jit
+    def train(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
     for step in range(case["steps"]):
-        updates, state = update({name: recorded[f"grad/{step}/{name}"] for name in params}, state, params)
-        for name in params:
-            params[name] = params[name] + np.asarray(updates[name])
+        params, state = jax.device_get(train(params, state, arrays(f"grad/{step}")))
+        for name, weight in params.items():
+            exact = state.masters[name] if weight.dtype == jnp.bfloat16 else weight
             expected = recorded[f"expected/{step}/{name}"]
             moved = np.linalg.norm(expected - recorded[f"init/{name}"])
-            assert np.linalg.norm(params[name] - expected) <= case["tolerance"] * moved, (step, name)
+            assert np.linalg.norm(exact - expected) <= case["tolerance"] * moved, (step, name)
+            np.testing.assert_array_equal(weight, exact.astype(weight.dtype))

@@ -1,0 +1,46 @@
+"""What the optimizer needs to know of how an array is spread over devices."""
+
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxmuon.optim.checks import is_traced
+
+
+def varying_axes(x: Array) -> tuple[str, ...]:
+    """The mesh axes along which `x` differs between devices, inside a `shard_map` that checks this."""
+    return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
+
+
+def shard_like(x: Array, other: Array) -> Array:
+    """Matches `other` on Explicit mesh axes, where JAX never reshards unasked."""
+    sharding = jax.typeof(other).sharding
+    needed = any(sharding.spec) or any(jax.typeof(x).sharding.spec)
+    return jax.sharding.reshard(x, sharding) if needed and not sharding.mesh.empty else x
+
+
+def constrain(x: Array, sharding: NamedSharding | None) -> Array:
+    """Shards `x` along Auto mesh axes. Its type already says how it lies along Explicit ones."""
+    if sharding is None or not (auto := sharding.mesh.auto_axes):
+        return x
+    spec = (tuple(name for name in jax.tree.leaves(names) if name in auto) or None for names in sharding.spec)
+    return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*spec)))
+
+
+def float32_zeros_like(x: Array) -> Array:
+    # `jit` drops an argument that nothing reads, and with it the devices that the zeros belong on.
+    return jnp.where(False, x.astype(jnp.float32), 0) if is_traced(x) else jnp.zeros_like(x, jnp.float32)
+
+
+def on_whole_axes(fn: Callable[[Array], Array], x: Array, axes: Collection[int]) -> Array:
+    """Applies `fn`, which keeps the shape, with the negative `axes` gathered if Explicit mesh axes split them."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return fn(x)
+    spec = PartitionSpec(*(None if axis - x.ndim in axes else names for axis, names in enumerate(sharding.spec)))
+    # On local blocks, since an Explicit sharding cannot follow every reshape of the other axes.
+    local_fn = jax.shard_map(fn, mesh=sharding.mesh, in_specs=spec, out_specs=spec)
+    return shard_like(jax.jit(local_fn)(jax.sharding.reshard(x, sharding.update(spec=spec))), x)

@@ -1,0 +1,66 @@
+"""The layout of a weight changes nothing but where its state lives."""
+
+import contextlib
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmuon
+from jaxmuon import AdamW, Muon, Split
+
+LEAVES = {
+    "rows": ((32, 64), P("x"), Muon()),
+    "both": ((64, 32), P("y", "x"), Muon(split=Split(0, [16, 8, 8] * 2, "qkv" * 2), hyperball=True)),
+    "experts": ((2, 4, 8, 16), P("y", "x"), Muon(split=Split(-1, 2))),
+    "heads": ((16, 4, 8), P(None, "x"), Muon(0, (1, 2))),
+    "vector": ((16,), P(("x", "y")), AdamW(hyperball=True)),
+}
+SPECS, RULES = ({name: leaf[index] for name, leaf in LEAVES.items()} for index in (1, 2))
+RNG = np.random.default_rng(0)
+PARAMS, GRADS = ({name: np.float32(RNG.normal(size=shape)) for name, (shape, _, _) in LEAVES.items()} for _ in "pg")
+
+
+def make_mesh(axis_type=AxisType.Auto):
+    return jax.make_mesh((4, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def first_step(tx):
+    return lambda grads, params: tx.update(grads, tx.init(params), params)
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    return jax.device_get(jax.jit(first_step(jaxmuon.muon(0.1, rules=RULES)))(GRADS, PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "give_shardings", "set_mesh"),
+    [(AxisType.Auto, True, False), (AxisType.Explicit, False, False), (AxisType.Explicit, True, True)],
+)
+def test_sharded_weights_get_the_one_device_update(axis_type, give_shardings, set_mesh, one_device):
+    mesh = make_mesh(axis_type)
+    shardings = {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
+    tx = jaxmuon.muon(0.1, rules=RULES, shardings=shardings if give_shardings else None)
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        params, grads = jax.device_put((PARAMS, GRADS), (shardings, shardings))
+        initial = jax.jit(tx.init)(params)
+        updates, state = jax.jit(tx.update)(grads, initial, params)
+        eager = tx.init(params)
+    chex.assert_trees_all_close(jax.device_get((updates, state)), one_device, atol=2e-6)
+    for tree in (initial.mu, eager.mu, state.mu, updates):
+        assert all(leaf.sharding.is_equivalent_to(shardings[name], leaf.ndim) for name, leaf in tree.items())
+    assert initial.nu["vector"].sharding.is_equivalent_to(shardings["vector"], 1)
+
+
+def test_inside_shard_map_whole_matrices_work_and_shards_are_refused(one_device):
+    def run(spec):
+        step = jax.shard_map(first_step(jaxmuon.muon(0.1)), mesh=make_mesh(), in_specs=spec, out_specs=(spec, P()))
+        return jax.jit(step)({"rows": GRADS["rows"]}, {"rows": PARAMS["rows"]})[0]["rows"]
+
+    np.testing.assert_allclose(run(P()), one_device[0]["rows"], atol=2e-6)
+    with pytest.raises(ValueError, match=r"rows differs along \('x',\) inside shard_map"):
+        run(P("x"))
