@@ -195,7 +195,10 @@ def _runs(ops: Sequence[Op], chunks: Sequence[int], chunk_count: int) -> Int[np.
     ranges: dict[tuple[int, int, int], tuple[int, int]] = {}
     round_ = 0
     for layer, chunk in enumerate(chunks):
-        round_ = round_ + (op_of[layer] < op_of[layer - 1]) if layer and chunk == chunks[layer - 1] else 0
+        if layer == 0 or chunk != chunks[layer - 1]:
+            round_ = 0
+        elif op_of[layer] < op_of[layer - 1]:  # This round has passed the op.
+            round_ += 1
         start, _ = ranges.get((chunk, round_, op_of[layer]), (layer, layer))
         ranges[chunk, round_, op_of[layer]] = start, layer + 1
     table = np.zeros((chunk_count + 1, max(round_ for _, round_, _ in ranges) + 1, len(ops), 2), np.int32)

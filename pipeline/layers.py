@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Key, PyTree
 
+from pipeline.jaxprs import forwarded_inputs
+
 Keys = tuple[str | int, ...]
 LayerFn = Callable[[Any], Any]
 Layers = Sequence[LayerFn] | Mapping[str, LayerFn]
@@ -83,22 +85,34 @@ class Layer:
             _fresh_rng(variable, key, index) if variable.role is Role.RNG else values[name]
             for index, (name, variable) in enumerate(self.variables.items())
         ]
-        module = nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, leaves))
-        y, sown = nnx.capture(module, nnx.Intermediate)(x)
-        after = jax.tree.leaves(nnx.state(module))
+        y, sown, after = self._call(leaves, x)
         if len(after) != len(leaves):
             raise ValueError(f"Layer {self.name} creates variables when called, which a pipeline would lose.")
-        for variable, old, new in zip(self.variables.values(), leaves, after, strict=True):
-            if new is not old and variable.role is not Role.RNG:
-                raise ValueError(f"Layer {self.name} changes {variable.path}. Layers only read state: use `sow`.")
-            if new is not old and key is None:
-                raise ValueError(f"Layer {self.name} draws random numbers, so pass key=.")
+        variables = enumerate(self.variables.values(), -len(leaves))
+        replaced = {i: v for i, v in variables if after[i] is not leaves[i] and (key is None or v.role is not Role.RNG)}
+        if replaced:
+            self._check_unchanged(replaced, leaves, x)
         stats = {join(keys[self.skipped_keys :]): _total(box.get_value()) for keys, box in nnx.to_flat_state(sown)}
         return y, stats
+
+    def _call(self, leaves: list[Array], x: PyTree) -> tuple[PyTree, nnx.State, list[Array]]:
+        module = nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, leaves))
+        y, sown = nnx.capture(module, nnx.Intermediate)(x)
+        return y, sown, jax.tree.leaves(nnx.state(module))
+
+    def _check_unchanged(self, replaced: Mapping[int, Variable], leaves: list[Array], x: PyTree) -> None:
+        # `nnx.remat` and its like write back even the variables that they only read.
+        sources = forwarded_inputs(jax.make_jaxpr(lambda leaves: self._call(leaves, x)[2])(leaves).jaxpr)
+        for variable in (variable for index, variable in replaced.items() if sources[index] != index):
+            if variable.role is Role.RNG:
+                raise ValueError(f"Layer {self.name} draws random numbers, so pass key=.")
+            raise ValueError(f"Layer {self.name} changes {variable.path}. Layers only read state: use `sow`.")
 
 
 def take_apart(layers: Layers) -> list[Layer]:
     """Names every variable by its first use. A list's paths are those of `nnx.Sequential`."""
+    if callable(layers):
+        raise ValueError("layers must be a list of layers, or a mapping to them. For an nnx.Sequential, pass .layers.")
     is_named = isinstance(layers, Mapping)
     named = dict(layers) if isinstance(layers, Mapping) else {f"layers/{i}": layer for i, layer in enumerate(layers)}
     if not named:
@@ -106,9 +120,7 @@ def take_apart(layers: Layers) -> list[Layer]:
     by_identity: dict[int, Variable] = {}
     result = []
     for name, layer in named.items():
-        if not callable(layer):
-            raise ValueError(f"Layer {name} is not callable. Use pipeline.Shared(module, fn) to say how to apply it.")
-        graphdef, state = nnx.split(layer if isinstance(layer, nnx.Module) else _Function(layer))
+        graphdef, state = nnx.split(_as_module(name, layer))
         prefix = tuple(int(key) if key.isdecimal() else key for key in name.split("/"))
         skipped = int(is_named and isinstance(layer, Shared))  # A given path names the module, not its wrapper.
         variables = {}
@@ -121,6 +133,27 @@ def take_apart(layers: Layers) -> list[Layer]:
 
 def join(keys: Sequence[object]) -> str:
     return "/".join(map(str, keys))
+
+
+def _as_module(name: str, layer: Any) -> nnx.Module:
+    if not callable(layer):
+        raise ValueError(f"Layer {name} is not callable. Use pipeline.Shared(module, fn) to say how to apply it.")
+    if isinstance(layer, nnx.Module):
+        module = nnx.clone(layer, variables=False)
+        nnx.pop(module, nnx.Intermediate)  # Left by a call outside the pipeline.
+        return module
+    if any(nnx.state(part, nnx.Param) for part in _bound_modules(layer)):
+        raise ValueError(
+            f"Layer {name} is a function bound to a module, whose weights would be constants and get no gradient. "
+            "Write it as pipeline.Shared(module, fn)."
+        )
+    return _Function(layer)
+
+
+def _bound_modules(fn: Any) -> list[nnx.Module]:
+    if isinstance(fn, functools.partial):
+        return [module for part in (fn.func, *fn.args, *fn.keywords.values()) for module in _bound_modules(part)]
+    return [part for part in (fn, getattr(fn, "__self__", None)) if isinstance(part, nnx.Module)]
 
 
 def _fresh_rng(variable: Variable, key: Key[Array, ""] | None, index: int) -> Array:

@@ -1,14 +1,14 @@
 """Traces the layers once per kind and input type, to learn what passes between them and to refuse what cannot run."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from jaxtyping import Array, PyTree
 
+from pipeline.jaxprs import constants, equations
 from pipeline.layers import Layer, Role
 from pipeline.storage import STAGE, Stacked, Storage
 
@@ -104,14 +104,14 @@ def _checked_types(layer: Layer, storage: Storage, apply: Any, *args: Any) -> tu
     except Exception as error:
         error.add_note(f"This happened in layer {layer.name} of the pipeline.")
         raise
-    constants = {id(constant) for constant in traced.jaxpr.consts}
+    closed_over = {id(constant) for constant in constants(traced.jaxpr)}
     for path, variable in storage.with_role(Role.PARAM).items():
-        if id(variable.value) in constants:
+        if id(variable.value) in closed_over:
             raise ValueError(
                 f"Layer {layer.name} closes over {path}, which would be a constant there and get no gradient. "
                 "Write that use as pipeline.Shared(module, fn)."
             )
-    for equation in _equations(traced.jaxpr.jaxpr):
+    for equation in equations(traced.jaxpr.jaxpr):
         name, params = equation.primitive.name, equation.params
         if name == "ppermute":
             raise ValueError(f"Layer {layer.name} uses ppermute, which hangs or errs unless all stages take part.")
@@ -126,9 +126,3 @@ def _check_agreement(layer: Layer, totals: Mapping[str, PyTree], axes: Collectio
         for leaf in jax.tree.leaves(total):
             if others := sorted(leaf.manual_axis_type.varying - set(axes)):
                 raise ValueError(f"In layer {layer.name}, {name} varies over {others}. Reduce it with psum or pmean.")
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)

@@ -98,6 +98,8 @@ class Storage:
 
     def stack(self, values: Mapping[str, Any]) -> Stacked:
         for path, value in values.items():
+            if isinstance(value, jax.ShapeDtypeStruct):
+                raise ValueError(f"{path} is abstract, so it has no value to stack.")
             if jnp.shape(value) != (shape := jnp.shape(self.variables[path].value)):
                 raise ValueError(f"{path} has shape {jnp.shape(value)}, but the layer's has {shape}.")
         shardings = self.shardings(values)
@@ -149,6 +151,8 @@ class Storage:
         """Flattens a plain tree, boxed or not, that holds all the parameters, all the state, or both."""
         leaves = jax.tree.leaves_with_path(nnx.as_pure(tree))
         values = {jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in leaves}
+        if "" in values:
+            raise ValueError(f"Expected a tree with a leaf for each variable, as jaxmuon.resolve gives, not {tree!r}.")
         if unknown := values.keys() - self.variables.keys():
             raise ValueError(f"{min(unknown)} is not a variable of the pipeline's layers.")
         roles = {self.variables[path].role for path in values}

@@ -95,6 +95,27 @@ def test_loss_and_gradients_equal_the_sequential_model(axes, options):
         assert grad.sharding.is_equivalent_to(pipe.shardings[stack], grad.ndim)
 
 
+def test_layers_may_use_flax_transforms_and_scans():
+    def call(block, x):
+        return block(x)
+
+    def running_sum(x):
+        return jax.lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros_like(x, shape=len(x)), x.T)[1].T
+
+    rngs = nnx.Rngs(0)
+    scanned = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 2))
+    layers = [
+        pipeline.Shared(Block(rngs), nnx.remat(call)),
+        pipeline.Shared(nnx.Dropout(0.5, deterministic=True, rngs=rngs), nnx.remat(call)),
+        pipeline.Shared(Block(rngs), nnx.jit(call)),
+        pipeline.Shared(scanned, nnx.scan(call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)),
+        running_sum,
+    ]
+    pipe, x = pipeline.Pipeline(layers, mean_square, make_mesh(stage=2), microbatches=2), np.eye(WIDTH, dtype="f")
+    (loss, _), grads = pipe.value_and_grad(pipe.params(), x, None)
+    assert_matches(pipe, loss, grads, sequential(layers, mean_square, x, None))
+
+
 def test_sharded_weights_give_whole_gradients():
     def split_block(block, x):
         return x + jax.lax.psum(jnp.tanh(block.up(x)) @ block.down.kernel[...], "tensor") + block.down.bias[...]
@@ -131,7 +152,9 @@ class Gain(nnx.Module):
 
 
 def test_state_is_read_and_statistics_count_each_row_once():
-    pipe = pipeline.Pipeline([Gain(1, i) for i in (1, 2, 3)], mean_square, make_mesh(stage=2, data=2), microbatches=3)
+    layers = [Gain(1, i) for i in (1, 2, 3)]
+    layers[0].rows = nnx.Intermediate((5,))  # As an earlier call leaves it.
+    pipe = pipeline.Pipeline(layers, mean_square, make_mesh(stage=2, data=2), microbatches=3)
     x, params, state = np.zeros(6, np.float32), pipe.params(), pipe.state()
     expected = {f"layers/{i}/rows": 6 for i in range(3)} | {f"layers/{i}/total": t for i, t in enumerate([0, 6, 18])}
     assert pipe.value_and_grad(params, x, None, state=state)[0] == (36, expected)

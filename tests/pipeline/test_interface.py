@@ -1,5 +1,7 @@
 """The stacked trees, and what a pipeline refuses."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,10 @@ X = np.ones((4, 2), np.float32)
 def make(layers, loss_fn=lambda y, _: y.sum(), stages=2, **options):
     mesh = jax.make_mesh((stages, 2), ("stage", "tensor"), devices=jax.devices("cpu"))
     return pipeline.Pipeline(layers, loss_fn, mesh, **{"microbatches": 2} | options)
+
+
+def call(module, x):
+    return module(x)
 
 
 def linears(count):
@@ -75,7 +81,14 @@ def test_bad_arguments_are_named(options, message):
     ("make_layer", "message"),
     [
         (lambda first: lambda x: first(x), "closes over layers/0/kernel"),
-        (lambda first: first.__call__, "closes over layers/0/kernel"),
+        (lambda first: jax.jit(lambda x: first(x)), "closes over layers/0/kernel"),
+        (lambda first: nnx.jit(lambda x: first(x)), "closes over layers/0/kernel"),
+        (lambda first: first.__call__, "bound to a module"),
+        (lambda _: functools.partial(*linears(1)), "bound to a module"),
+        (
+            lambda _: pipeline.Shared(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), nnx.remat(call)),
+            "changes layers/1/module/mean",
+        ),
         (lambda _: lambda x: jax.lax.ppermute(x, "tensor", [(0, 1), (1, 0)]), "uses ppermute"),
         (lambda _: jax.jit(lambda x: jax.lax.psum(x, "stage")), "over 'stage'"),
         (lambda _: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), "changes layers/1/mean"),
@@ -84,8 +97,8 @@ def test_bad_arguments_are_named(options, message):
 )
 def test_layers_that_cannot_work_are_named(make_layer, message):
     (first,) = linears(1)
-    pipe = make([first, make_layer(first)])
-    with pytest.raises(ValueError, match=f"Layer layers/1 .*{message}"):
+    with pytest.raises(ValueError, match=f"Layer layers/1 .*{message}"):  # noqa: PT012
+        pipe = make([first, make_layer(first)])
         pipe.value_and_grad(pipe.params(), X, None, state=pipe.state())
 
 
