@@ -4,8 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxmuon.training.config_files import load_config
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="jaxmuon", description="Pretrain GLM-5 with Muon across pipeline stages.")
@@ -19,12 +17,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (OSError, FloatingPointError) as error:
         sys.exit(f"jaxmuon: {error}")
     except KeyboardInterrupt:
-        print("jaxmuon: interrupted. The same command resumes from the latest checkpoint.", file=sys.stderr)
+        print("jaxmuon: interrupted. The same command resumes from the latest checkpoint, if any.", file=sys.stderr)
         sys.exit(130)
 
 
 def _train(name: str, overrides: Sequence[str]) -> None:
-    from jaxmuon.training.run import Run  # Orbax takes seconds to import, which --help should not wait for.
+    # Flax and Orbax take seconds to import, which --help should not wait for.
+    from jaxmuon.training.config_files import load_config
+    from jaxmuon.training.run import Run
 
     try:
         run = Run(load_config(name, overrides))

@@ -101,6 +101,9 @@ def test_resuming_as_another_run_is_refused(finished, override, message, no_comp
         ("optimizer.learnig_rate=1", "optimizer.learnig_rate is not a setting. Did you mean optimizer.learning_rate?"),
         ("optimiser.name=muon", "Did you mean optimizer?"),
         ("seq_len=8", "Did you mean data.seq_len?"),
+        ("lr=1", "Did you mean optimizer.learning_rate?"),
+        ("extends=other", "extends cannot be overridden"),
+        ("data.path=~nobody-here/book.txt", "does not exist"),
         ("steps", "must be KEY=VALUE"),
         ("steps=ten", "steps is 'ten', but should be a valid integer. For example, steps=200 would work."),
         ("mesh.stage=two", "mesh.stage is 'two'"),
@@ -123,8 +126,9 @@ def test_a_mistake_gets_one_line_before_anything_compiles(tmp_path, override, me
     assert not (tmp_path / "run").exists()
 
 
-def test_a_config_that_the_user_wrote_is_not_overwritten(tmp_path):
-    (tmp_path / "config.yaml").write_text("extends: glm5-tiny")
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_file_that_the_user_wrote_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("extends: glm5-tiny")
     with pytest.raises(SystemExit, match="would overwrite"):
         train(tmp_path)
 

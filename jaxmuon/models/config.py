@@ -29,8 +29,9 @@ class RopeConfig(Settings):
     def _check_yarn(self) -> Self:
         if self.rope_type == "yarn" and not (self.factor and self.original_max_position_embeddings):
             raise ValueError("rope_type yarn needs factor and original_max_position_embeddings, such as 4 and 4096.")
-        if self.rope_type == "default" and self.factor:
-            raise ValueError("factor is a setting of YaRN. Set rope_type to yarn, or factor to null.")
+        for name in ("factor", "attention_factor"):
+            if self.rope_type == "default" and getattr(self, name):
+                raise ValueError(f"{name} is a setting of YaRN. Set rope_type to yarn, or {name} to null.")
         return self
 
 

@@ -68,7 +68,9 @@ class Glm5(nnx.Module):
 
     def __call__(self, input_ids: Tokens) -> Logits:
         """Returns float32 logits for the next token at each position."""
-        x = self.embed(jnp.asarray(input_ids))
+        if (tokens := jnp.asarray(input_ids)).ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError(f"input_ids must be integers [batch, seq], but are {tokens.dtype} {list(tokens.shape)}.")
+        x = self.embed(tokens)
         for block in self.layers:
             x, _, _ = block(x)
         return self.output.logits(self.norm(x))

@@ -40,6 +40,8 @@ def load_pretrained(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.fl
     Raises:
         ValueError: If the config asks for a feature that is not implemented, or the tensors do not fit it.
     """
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
     folder = Path(folder)
     config, files = _read_config(folder / "config.json"), open_tensors(folder)
     if not any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in files):

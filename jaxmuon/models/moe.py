@@ -95,5 +95,6 @@ def update_expert_bias(
 ) -> Float[Array, " experts"]:
     """Raises by `rate` the bias of experts that got fewer tokens than the mean, and lowers those that got more."""
     # In integers, since float32 cannot count the 67 million choices of a full-size step.
-    mean, remainder = jnp.divmod(load.sum(), len(load))
-    return bias + rate * jnp.sign(2 * (mean - load) + (remainder > 0))
+    floor, remainder = jnp.divmod(load.sum(), len(load))
+    is_below, is_above = load < floor + (remainder > 0), load > floor
+    return bias + rate * (is_below.astype(bias.dtype) - is_above)

@@ -54,7 +54,7 @@ class Embedding(nnx.Module):
         self.pad_token_id = pad_token_id
 
     def __call__(self, tokens: Tokens) -> Hidden:
-        vectors = jnp.take(self.embedding[...], tokens, axis=0)
+        vectors = self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)  # NaN if unknown.
         if self.pad_token_id is None:
             return vectors
         # As in transformers, looking up the padding token does not train its row.

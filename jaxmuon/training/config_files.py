@@ -1,6 +1,7 @@
 """Reads a config from YAML files and `KEY=VALUE` overrides, and says plainly what is wrong with it."""
 
 import difflib
+import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the recipes inside the package, and a checkout beside it.
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 _PATH_KEYS = ("output_dir", "data.path")  # As YAML, a name such as 2024 or "draft #2" would change.
+_EXAMPLES_OF_UNSET = {"data.path": "book.txt", "model.pad_token_id": 0, "model.rope_parameters.factor": 4}
 _HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
 
 
@@ -31,10 +33,9 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise ValueError(_explain(error)) from None
 
 
-def check_replaceable(path: Path) -> None:
-    """Raises if `save_config` would overwrite a file that it did not write."""
-    if path.exists() and not path.read_bytes().startswith(_HEADER.strip().encode()):
-        raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set output_dir to a new folder.")
+def is_saved_config(path: Path) -> bool:
+    """Whether `save_config` wrote this file."""
+    return path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -52,7 +53,7 @@ def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> dict[str, Any]:
-    path = (folder / Path(name).expanduser()).resolve()
+    path = (folder / os.path.expanduser(name)).resolve()
     if name in _RECIPES and not path.is_file():
         path = _RECIPES[name]
     if not path.is_file():
@@ -77,13 +78,16 @@ def _parse(text: str | bytes, source: str) -> Any:
     except (YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         line = f" at line {mark.line + 1}" if mark else ""
-        raise ValueError(f"{source} is not valid YAML{line}: {problem.splitlines()[0]}.") from None
+        advice = ' Quote a glob that starts with *, as in "*/scale".' if "alias" in problem else ""
+        raise ValueError(f"{source} is not valid YAML{line}: {problem.splitlines()[0]}.{advice}") from None
 
 
 def _set_override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ValueError(f"The override {override!r} must be KEY=VALUE, such as steps=100.")
+    if key == "extends":
+        raise ValueError(f"extends cannot be overridden. Set it in the file, or give {text} as the config.")
     *sections, last = key.split(".")
     for section in sections:
         if not isinstance(settings.get(section), dict):
@@ -107,19 +111,27 @@ def _explain(error: pydantic.ValidationError) -> str:
     key = ".".join(map(str, first["loc"]))
     if first["type"] == "value_error":
         return f"{key}{'.' if key else ''}{first['msg'].removeprefix('Value error, ')}"
-    examples = dotted(load_config("glm5-tiny").model_dump())
+    examples = dotted(load_config("glm5-tiny").model_dump()) | _EXAMPLES_OF_UNSET
     if first["type"] == "extra_forbidden":
-        sections = {name.rpartition(".")[0] for name in examples} - {""}
-        elsewhere = [name for name in examples if name.endswith(f".{first['loc'][-1]}")]
-        closest = elsewhere or difflib.get_close_matches(key, [*examples, *sections, "extends"], n=1, cutoff=0)
-        return f"{key} is not a setting. Did you mean {closest[0]}?"
+        return _explain_unknown(key, str(first["loc"][-1]), [*examples])
     if key.startswith("optimizer.lr_ratio"):
         examples = {key: 0.5} if len(first["loc"]) > 2 else {key: '{"embed/*": 0.5}'}
     # pydantic appends the name of a union's member to the key.
     key = next((name for name in examples if key.startswith(f"{name}.")), key)
-    name = next((name for name in examples if f"{name}.".startswith(f"{key}.") and examples[name] is not None), None)
-    advice = f" For example, {name}={examples[name]} would work." if name else ""
+    name = next((name for name in examples if f"{name}.".startswith(f"{key}.")), None)
+    advice = f" For example, {name}={'null' if examples[name] is None else examples[name]} would work." if name else ""
     if first["type"] == "missing":
-        return f"{key} is missing.{advice} To start from a recipe, add `extends: glm5-tiny`."
+        return f"{key} is missing.{advice if name == key else ''} To start from a recipe, add `extends: glm5-tiny`."
     requirement = "should hold settings" if first["type"] == "model_type" else first["msg"].removeprefix("Input ")
     return f"{key} is {reprlib.repr(first['input'])}, but {requirement}.{advice}"
+
+
+def _explain_unknown(key: str, last: str, names: Sequence[str]) -> str:
+    if key in names:
+        section, _, rest = last.partition(".")
+        return f"{key} has dots only on the command line. In a file, indent `{rest}:` under `{section}:`."
+    sections = {name.rpartition(".")[0] for name in names} - {""}
+    elsewhere = [name for name in names if name.endswith(f".{'learning_rate' if last == 'lr' else last}")]
+    closest = elsewhere or difflib.get_close_matches(key, [*names, *sections, "extends"], n=1)
+    advice = f"Did you mean {closest[0]}?" if closest else f"The sections are {', '.join(sorted(sections))}."
+    return f"{key} is not a setting. {advice}"

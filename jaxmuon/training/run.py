@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ from jaxmuon.data.batches import shuffled_batches, split_samples, spread_batches
 from jaxmuon.data.text import Bytes, byte_entropy, read_standard_library, read_text
 from jaxmuon.training.checkpoints import Checkpoints
 from jaxmuon.training.config import Config, DataConfig
-from jaxmuon.training.config_files import check_replaceable, save_config
+from jaxmuon.training.config_files import is_saved_config, save_config
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.reporting import report_steps
 from jaxmuon.training.step import Trainer, TrainState
@@ -32,8 +33,8 @@ class Run:
         stages = config.mesh.model_copy(update={"stage": self._mesh.shape["stage"]})
         self._config = config = config.model_copy(update={"mesh": stages})
         self._trainer = Trainer(config, self._mesh)
-        self._folder = Path(config.output_dir).expanduser()
-        check_replaceable(self._folder / "config.yaml")
+        self._folder = Path(os.path.expanduser(config.output_dir))
+        _check_replaceable(self._folder)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -45,7 +46,8 @@ class Run:
         """Trains to the last step, from the latest checkpoint if there is one."""
         with contextlib.closing(self._checkpoints):
             if self._checkpoints.step == self._config.steps:
-                print(f"{self._folder} has already done its {self._config.steps} steps. Raise steps to go on.")
+                print(f"{self._folder} has already done its {self._config.steps} steps.")
+                print("Raise steps to go on, or set output_dir to a new folder to start again.")
                 return
             self._introduce()
             save_config(self._config, self._folder / "config.yaml")
@@ -100,9 +102,17 @@ class Run:
         print(f"{start} in {self._folder}. Compiling...", flush=True)
 
 
+def _check_replaceable(folder: Path) -> None:
+    if is_saved_config(folder / "config.yaml"):
+        return
+    for path in (folder / "config.yaml", folder / "metrics.jsonl"):
+        if path.exists():
+            raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set output_dir to a new folder.")
+
+
 def _read(data: DataConfig) -> Bytes:
     try:
-        text = read_standard_library() if data.path is None else read_text(Path(data.path).expanduser())
+        text = read_standard_library() if data.path is None else read_text(Path(os.path.expanduser(data.path)))
     except (ValueError, OSError) as error:
         raise ValueError(
             f"data.path: {error} Name a UTF-8 text file, or set data.path=null for Python's standard library."

@@ -35,6 +35,8 @@ def test_a_saved_config_loads_as_it_was(tmp_path):
         ("model:\n\tvocab_size: 3", "line 2"),
         ("steps: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("extends: run.yaml", "cycle"),
+        ("extends: glm5-tiny\ndata.path: a.txt", "indent `path:` under `data:`"),
+        ("optimizer:\n  lr_ratio:\n    */scale: 0", "line 3.*Quote a glob"),
         ("extends: glm5-huge", "neither a file nor a recipe.*glm5-tiny"),
         ("steps: 1", "model is missing.*extends: glm5-tiny"),
         ("extends: glm5-tiny\nbatch: 4", "batch is 4, but should hold settings.*batch.size=16"),
