@@ -7,23 +7,24 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from jaxmuon.optim.checks import check_number
-from jaxmuon.optim.matrices import Leaf, map_matrices
-from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz, orthogonalize
+from jaxmuon.optim.matrices import Leaf
+from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
 from jaxmuon.optim.options import PerParameter
+from jaxmuon.optim.orthogonalize import orthogonalize_leaves
 from jaxmuon.optim.paths import leaves_by_path
-from jaxmuon.optim.plans import resolve_rules
+from jaxmuon.optim.plans import resolve_rules, resolve_shardings
 from jaxmuon.optim.rules import Muon
-from jaxmuon.optim.sharding import float32_zeros_like
+from jaxmuon.optim.sharding import constrain_tree, float32_zeros_like
 
 Scaling = Literal["aspect", "spectral", "rms"]
 
-_SQUARED_SCALES = {
-    "aspect": lambda n_in, n_out: max(1, n_out / n_in),
-    "spectral": lambda n_in, n_out: n_out / n_in,
-    "rms": max,
+_GAINS = {
+    "aspect": lambda n_in, n_out: math.sqrt(max(1, n_out / n_in)),
+    "spectral": lambda n_in, n_out: math.sqrt(n_out / n_in),
+    "rms": lambda n_in, n_out: math.sqrt(max(n_in, n_out)),
 }
 _LAST_TWO_AXES = Muon()
 
@@ -39,21 +40,28 @@ class MuonDirection:
     def __post_init__(self) -> None:
         check_number("momentum", self.momentum, below=1)
         check_number("scale", self.scale)
-        if self.scaling not in _SQUARED_SCALES:
-            raise ValueError(f"scaling must be one of {[*_SQUARED_SCALES]}, but is {self.scaling!r}.")
+        if self.scaling not in _GAINS:
+            raise ValueError(f"scaling must be one of {[*_GAINS]}, but is {self.scaling!r}.")
         if not isinstance(self.newton_schulz, NewtonSchulz):
             raise ValueError(f"newton_schulz must be a NewtonSchulz(...), but is {self.newton_schulz!r}.")
 
     def average(self, mu: Leaf, grad: Leaf) -> Leaf:
         return self.momentum * mu + (1 - self.momentum) * grad.astype(jnp.float32)
 
-    def __call__(self, mu: Leaf, grad: Leaf, rule: Muon) -> Leaf:
-        """`mu` already includes `grad`."""
-        ahead = self.average(mu, grad) if self.nesterov else mu
-        return self.scale * map_matrices(self._orthogonalize, ahead, rule) if mu.size else mu
-
-    def _orthogonalize(self, x: Float[Array, "*batch n_in n_out"]) -> Float[Array, "*batch n_in n_out"]:
-        return orthogonalize(x, self.newton_schulz) * math.sqrt(_SQUARED_SCALES[self.scaling](*x.shape[-2:]))
+    def __call__(self, mu: PyTree, grads: PyTree, rules: PyTree, shardings: PyTree) -> PyTree:
+        """The direction of each leaf whose rule is `Muon`, and None for the others. `mu` already includes `grads`."""
+        structure = jax.tree.structure(grads)
+        mu, grads, rules, shardings = map(structure.flatten_up_to, (mu, grads, rules, shardings))
+        chosen = [index for index, rule in enumerate(rules) if isinstance(rule, Muon)]
+        orthogonal = orthogonalize_leaves(
+            [self.average(mu[i], grads[i]) if self.nesterov else mu[i] for i in chosen],
+            tuple(rules[i] for i in chosen),
+            tuple(shardings[i] for i in chosen),
+            self.newton_schulz,
+            _GAINS[self.scaling],
+        )
+        directions = {index: self.scale * leaf for index, leaf in zip(chosen, orthogonal, strict=True)}
+        return structure.unflatten(map(directions.get, range(len(grads))))
 
 
 class ScaleByMuonState(NamedTuple):
@@ -70,6 +78,7 @@ def scale_by_muon(
     scaling: Scaling = "aspect",
     scale: float = 0.2,
     newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ,
+    shardings: PerParameter = None,
 ) -> optax.GradientTransformation:
     """Replaces each gradient with Muon's float32 direction, before the learning rate and its sign.
 
@@ -86,10 +95,12 @@ def scale_by_muon(
 
     def init(params: optax.Params) -> ScaleByMuonState:
         muon_rules(params)
-        return ScaleByMuonState(jax.tree.map(float32_zeros_like, params))
+        zeros = jax.tree.map(float32_zeros_like, params)
+        return ScaleByMuonState(constrain_tree(zeros, resolve_shardings(shardings, params)))
 
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, ScaleByMuonState]:
-        mu = jax.tree.map(direction.average, state.mu, updates)
-        return jax.tree.map(direction, mu, updates, muon_rules(updates)), ScaleByMuonState(mu)
+        layout = resolve_shardings(shardings, updates)
+        mu = constrain_tree(jax.tree.map(direction.average, state.mu, updates), layout)
+        return direction(mu, updates, muon_rules(updates), layout), ScaleByMuonState(mu)
 
     return optax.GradientTransformation(init, update)

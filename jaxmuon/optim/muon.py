@@ -14,12 +14,12 @@ from jaxmuon.optim.lr_ratio import hold_where_zero
 from jaxmuon.optim.matrices import Leaf
 from jaxmuon.optim.momentum import MuonDirection, Scaling
 from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
-from jaxmuon.optim.options import PerParameter, resolve_argument
+from jaxmuon.optim.options import PerParameter
 from jaxmuon.optim.paths import map_with_path
-from jaxmuon.optim.plans import Plan, check_leaf, make_plans
+from jaxmuon.optim.plans import Plan, check_leaf, make_plans, resolve_shardings
 from jaxmuon.optim.routing import AUTO_RULES
 from jaxmuon.optim.rules import AdamW, MatrixRule, Muon
-from jaxmuon.optim.sharding import constrain, float32_zeros_like, shard_like
+from jaxmuon.optim.sharding import constrain_tree, float32_zeros_like, shard_like
 
 
 class MuonState(NamedTuple):
@@ -67,7 +67,8 @@ def muon(
         adam_b1: The decay of AdamW's first moment.
         adam_b2: The decay of AdamW's second moment.
         adam_eps: Added to the root of the second moment.
-        shardings: The parameters' shardings, which the state then has too. Only Auto mesh axes need this.
+        shardings: The parameters' shardings, for meshes with Auto axes. The state then has them too, and devices
+            share out the matrices.
 
     Returns:
         A transformation whose `update` needs the parameters.
@@ -89,7 +90,8 @@ def muon(
     def init(params: optax.Params) -> MuonState:
         count = jnp.zeros((), jnp.int32)
         plans = make_plans(params, rules, lr_ratio, weight_decay_mask, count)
-        mu, nu = (_place(_zeros(plans, params, kind), shardings, params) for kind in (MatrixRule, AdamW))
+        layout = resolve_shardings(shardings, params)
+        mu, nu = (constrain_tree(_zeros(plans, params, kind), layout) for kind in (MatrixRule, AdamW))
         return MuonState(count, mu, nu)
 
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, MuonState]:
@@ -97,19 +99,22 @@ def muon(
             raise ValueError("muon needs the parameters for weight decay: call update(grads, state, params).")
         plans = make_plans(params, rules, lr_ratio, weight_decay_mask, state.count)
         grads = map_with_path(_gradient_for, plans, updates, params)
-        mu = _place(jax.tree.map(first_moment, plans, state.mu, grads), shardings, params)
-        nu = _place(jax.tree.map(second_moment, plans, state.nu, grads), shardings, params)
+        layout = resolve_shardings(shardings, params)
+        mu = constrain_tree(jax.tree.map(first_moment, plans, state.mu, grads), layout)
+        nu = constrain_tree(jax.tree.map(second_moment, plans, state.nu, grads), layout)
+        moving_rules = jax.tree.map(lambda plan: None if plan.never_moves else plan.rule, plans)
         count = jnp.asarray(optax.safe_increment(state.count))
         rate = jnp.float32(learning_rate(state.count) if callable(learning_rate) else learning_rate)
 
-        def step(plan: Plan, grad: Leaf, weight: Leaf, mu: Leaf, nu: Leaf) -> Leaf:
+        def step(plan: Plan, grad: Leaf, weight: Leaf, mu: Leaf, nu: Leaf, direction: Leaf) -> Leaf:
             if plan.never_moves:
                 return -jnp.zeros_like(weight, _update_dtype(grad, weight))
-            rule: Any = plan.rule
-            direction = orthogonal(mu, grad, rule) if isinstance(rule, Muon) else adam(mu, nu, count, rule)
+            if isinstance(plan.rule, AdamW):
+                direction = adam(mu, nu, count, plan.rule)
             return _move(plan, weight, direction, rate, weight_decay).astype(_update_dtype(grad, weight))
 
-        return _place(jax.tree.map(step, plans, grads, params, mu, nu), shardings, params), MuonState(count, mu, nu)
+        steps = jax.tree.map(step, plans, grads, params, mu, nu, orthogonal(mu, grads, moving_rules, layout))
+        return constrain_tree(steps, layout), MuonState(count, mu, nu)
 
     return optax.GradientTransformation(init, update)
 
@@ -140,10 +145,3 @@ def _zeros(plans: PyTree, params: PyTree, kind: type) -> PyTree:
         return float32_zeros_like(weight) if isinstance(plan.rule, kind) else optax.MaskedNode()
 
     return jax.tree.map(zeros, plans, params)
-
-
-def _place(tree: PyTree, shardings: PerParameter, params: PyTree) -> PyTree:
-    if shardings is None:
-        return tree
-    leaves = resolve_argument("shardings", shardings, params, default=None)
-    return jax.tree.map(lambda _, sharding, leaf: constrain(leaf, sharding), params, leaves, tree)

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, SingleDeviceSharding
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from jaxmuon.optim.checks import is_traced
 from jaxmuon.optim.lr_ratio import resolve_ratios
-from jaxmuon.optim.options import PerParameter, resolve_argument, resolve_factors
+from jaxmuon.optim.options import PerParameter, by_path, resolve_argument, resolve_factors
 from jaxmuon.optim.paths import map_with_path
 from jaxmuon.optim.routing import AUTO_RULES
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
@@ -51,6 +52,22 @@ def resolve_rules(rules: PerParameter, params: PyTree, default: Any) -> PyTree:
     resolved = resolve_argument("rules", rules, params, default)
     map_with_path(check_leaf, resolved, params)
     return resolved
+
+
+def resolve_shardings(shardings: PerParameter, params: PyTree) -> PyTree:
+    """A `NamedSharding` or None for each leaf."""
+
+    def named(path: str, param: Array, sharding: Any) -> NamedSharding | None:
+        if sharding is None or isinstance(sharding, SingleDeviceSharding):
+            return None
+        if not isinstance(sharding, NamedSharding):
+            raise ValueError(f"shardings of {path} must be a NamedSharding(mesh, spec), but is {sharding!r}.")
+        if len(sharding.spec) > jnp.ndim(param):
+            raise ValueError(f"shardings of {path} is {sharding.spec}, but the shape is {jnp.shape(param)}.")
+        return sharding
+
+    given = by_path({}) if shardings is None else shardings
+    return map_with_path(named, params, resolve_argument("shardings", given, params, default=None))
 
 
 def check_leaf(path: str, rule: Any, leaf: Array) -> None:

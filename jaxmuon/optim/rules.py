@@ -92,6 +92,12 @@ class MatrixRule(Rule):
         in_axes, out_axes = (axes[0] if len(axes) == 1 else axes for axes in (in_axes, out_axes))
         return dataclasses.replace(self, in_axes=in_axes, out_axes=out_axes, split=split)
 
+    def on_last_axes(self) -> "MatrixRule":
+        """The same matrices, once `axes` have been moved to the end."""
+        moved, inputs = tuple(range(-len(self.axes), 0)), len(as_tuple(self.in_axes))
+        split = self.split and dataclasses.replace(self.split, axis=moved[self.axes.index(self.split.axis)])
+        return MatrixRule(moved[:inputs], moved[inputs:], split)
+
 
 @dataclasses.dataclass(frozen=True)
 class Muon(MatrixRule):

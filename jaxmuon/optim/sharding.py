@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
 
 from jaxmuon.optim.checks import is_traced
 
@@ -15,6 +15,19 @@ def varying_axes(x: Array) -> tuple[str, ...]:
     return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
 
 
+def free_axes(mesh: Mesh | AbstractMesh) -> frozenset[str]:
+    """The mesh axes that no enclosing `shard_map` has taken."""
+    return frozenset(mesh.axis_names) - {*mesh.manual_axes}
+
+
+def known_sharding(x: Array, given: NamedSharding | None) -> NamedSharding | None:
+    """How `x` lies on its devices, if its type or the caller says so. Without a mesh, it is on one device."""
+    typed = jax.typeof(x).sharding
+    if given is not None and given.mesh.auto_axes and not typed.mesh.manual_axes:
+        return given
+    return None if any(typed.mesh.shape[name] > 1 for name in typed.mesh.auto_axes) else typed
+
+
 def shard_like(x: Array, other: Array) -> Array:
     """Matches `other` on Explicit mesh axes, where JAX never reshards unasked."""
     sharding = jax.typeof(other).sharding
@@ -22,12 +35,18 @@ def shard_like(x: Array, other: Array) -> Array:
     return jax.sharding.reshard(x, sharding) if needed and not sharding.mesh.empty else x
 
 
-def constrain(x: Array, sharding: NamedSharding | None) -> Array:
-    """Shards `x` along Auto mesh axes. Its type already says how it lies along Explicit ones."""
-    if sharding is None or not (auto := sharding.mesh.auto_axes):
-        return x
-    spec = (tuple(name for name in jax.tree.leaves(names) if name in auto) or None for names in sharding.spec)
-    return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*spec)))
+def constrain_tree(tree: PyTree, shardings: PyTree) -> PyTree:
+    """Shards each leaf along Auto mesh axes. Its type already says how it lies along Explicit ones."""
+
+    def constrain(sharding: NamedSharding | None, x: Array) -> Array:
+        if sharding is None or not (auto := sharding.mesh.auto_axes):
+            return x
+        if not is_traced(x):
+            return jax.device_put(x, sharding)
+        spec = (tuple(name for name in jax.tree.leaves(names) if name in auto) or None for names in sharding.spec)
+        return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*spec)))
+
+    return jax.tree.map(constrain, shardings, tree, is_leaf=lambda node: node is None)
 
 
 def float32_zeros_like(x: Array) -> Array:

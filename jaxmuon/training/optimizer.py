@@ -33,6 +33,7 @@ def build_optimizer(config: Config, pipe: Pipeline) -> optax.GradientTransformat
         adam_b1=settings.adam_b1,
         adam_b2=settings.adam_b2,
         adam_eps=settings.adam_eps,
+        shardings=pipe.shardings,
     )
     clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))

@@ -1,24 +1,43 @@
+"""However the iteration is evaluated, it is the same polynomial of the singular values."""
+
+import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxmuon
 from jaxmuon import NewtonSchulz, orthogonalize
+from jaxmuon.optim.methods import PLATFORMS, choose
+from jaxmuon.optim.newton_schulz import step_rows
+
+SIMPLE = [(3.4445, -4.7750, 2.0315)] * 5
+PRESET_STEPS = [(name, 5) for name in ("simple", "quintic", "polar_express", "aol", "deepseekv4")]
+PRESET_STEPS += [("polar_express", 8), ("aol", 4), ("deepseekv4", 10)]
 
 
-def through_singular_values(x):
-    """Five `simple` steps in float64, as the polynomial that they apply to each singular value."""
+def through_singular_values(x, rows=SIMPLE):
     u, s, vt = np.linalg.svd(x.astype(np.float64), full_matrices=False)
-    s /= np.linalg.norm(s)
-    for _ in range(5):
-        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    return u * s @ vt
+    s /= np.linalg.norm(s, axis=-1, keepdims=True)
+    for a, b, c in rows:
+        s = a * s + b * s**3 + c * s**5
+    return u * s[..., None, :] @ vt
 
 
 def jitted(**settings):
     return jax.jit(functools.partial(orthogonalize, newton_schulz=NewtonSchulz(**settings)))
+
+
+@functools.cache
+def hard_inputs(rows, cols):
+    """Rank 1, rank 8, and spectra that decay geometrically and as a power, twice each."""
+    rng, index = np.random.default_rng(0), np.arange(rows)
+    spectra = np.array([index < 1, index < 8, 0.5**index, 0.9**index, (index + 1.0) ** -2] * 2)
+    u, v = (np.linalg.qr(rng.normal(size=(len(spectra), side, rows)))[0] for side in (rows, cols))
+    return np.float32(u * spectra[:, None] @ v.mT)
 
 
 @pytest.mark.parametrize("method", ["standard", "gram"])
@@ -29,17 +48,54 @@ def test_each_matrix_of_a_stack_gets_the_exact_polynomial_at_any_scale(method, s
     np.testing.assert_allclose(got, [through_singular_values(x)] * 3 + [0 * x], atol=5e-5)
 
 
-def test_auto_takes_the_method_with_fewer_flops():
-    def flops(method, shape):
-        return jitted(method=method, dtype=jnp.float32).lower(np.ones(shape, np.float32)).cost_analysis()["flops"]
+@pytest.mark.parametrize(("shape", "blocks"), [((2, 515, 515), 2), ((1400, 1027), 4)])
+def test_block_symmetric_products_give_the_exact_polynomial_on_sides_that_do_not_divide(shape, blocks):
+    assert choose(NewtonSchulz(), PLATFORMS["cpu"], shape[-2:]).blocks == blocks
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    np.testing.assert_allclose(jitted(dtype=jnp.float32)(x), through_singular_values(x), atol=1e-5)
 
-    assert flops("auto", (64, 256)) == flops("gram", (64, 256)) < 0.7 * flops("standard", (64, 256))
-    assert flops("auto", (64, 64)) == flops("standard", (64, 64)) < flops("gram", (64, 64))
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize(("preset", "steps"), PRESET_STEPS)
+def test_no_choice_of_auto_lifts_the_largest_singular_value_by_5_percent(platform, preset, steps):
+    settings = NewtonSchulz(coefficients=preset, steps=steps)
+    # The smallest side that gets half precision is the hardest. Blocks this small stand in for large ones.
+    for shape, blocks in [((128, 128), 1), ((128, 512), 1), ((128, 512), 4)]:
+        iteration = dataclasses.replace(choose(settings, PLATFORMS[platform], shape), blocks=blocks)
+        assert iteration.dtype == PLATFORMS[platform].dtype
+        x = hard_inputs(*shape)
+        got, exact = (
+            np.linalg.norm(result, 2, axis=(1, 2))
+            for result in (jax.jit(iteration)(x), through_singular_values(x, step_rows(settings)))
+        )
+        assert np.all(got < 1.05 * exact), (shape, blocks, got / exact)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_low_rank_input_does_not_blow_up(dtype):
-    rng = np.random.default_rng(0)
-    x = np.stack([rng.normal(size=(64, rank)) @ rng.normal(size=(rank, 256)) for rank in (1, 8)]).astype(np.float32)
-    got = jitted(coefficients="polar_express", dtype=dtype)(x)
-    assert np.linalg.svd(got, compute_uv=False).max() < 1.2  # The exact iteration's bound is 1.12.
+@pytest.mark.parametrize(
+    ("settings", "shape", "dtype", "gram"),
+    [
+        ({}, (1024, 4096), "bfloat16", True),
+        ({}, (1024, 1024), "bfloat16", False),
+        ({}, (64, 4096), "float32", True),
+        ({"dtype": jnp.bfloat16}, (64, 4096), "bfloat16", False),
+        ({"coefficients": "polar_express"}, (1024, 4096), "bfloat16", False),
+        ({"coefficients": SIMPLE, "dtype": jnp.float16}, (1024, 4096), "float16", False),
+        ({"coefficients": "polar_express", "method": "gram"}, (1024, 4096), "float32", True),
+    ],
+)
+def test_half_precision_meets_the_gram_iteration_only_where_that_is_tested(settings, shape, dtype, gram):
+    iteration = choose(NewtonSchulz(**settings), PLATFORMS["default"], shape)
+    assert (iteration.dtype, len(iteration.segments) < 5) == (dtype, gram)
+
+
+@pytest.mark.parametrize(("platform", "operands"), [("cpu", "f32"), ("cuda", "f16"), ("tpu", "bf16")])
+def test_the_sharded_optimizer_lowers_for_each_platform_in_its_own_dtype(platform, operands):
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("data",), devices=jax.devices("cpu")), jax.P(None, "data"))
+    shapes = {"stack": (9, 2048, 6144), "square": (256, 256), "bias": (1, 256)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding) for name, shape in shapes.items()}
+    tx = jaxmuon.muon(0.1)
+    step = jax.jit(lambda params: tx.update(params, tx.init(params), params))
+    text = jax.export.export(step, platforms=[platform])(params).mlir_module()
+    products = re.findall(r"dot_general.*\(tensor<[\dx]+(\w+)>, tensor<[\dx]+(\w+)>\) -> tensor<[\dx]+(\w+)>", text)
+    assert set(products) == {(operands, operands, "f32")}

@@ -17,15 +17,21 @@ LEAVES = {
     "both": ((64, 32), P("y", "x"), Muon(split=Split(0, [16, 8, 8] * 2, "qkv" * 2), hyperball=True)),
     "experts": ((2, 4, 8, 16), P("y", "x"), Muon(split=Split(-1, 2))),
     "heads": ((16, 4, 8), P(None, "x"), Muon(0, (1, 2))),
-    "vector": ((16,), P(("x", "y")), AdamW(hyperball=True)),
+    "replicated": ((9, 8, 16), P(), Muon()),
+    "stages": ((4, 3, 16, 8), P("x", None, None, "y"), Muon()),
+    "scanned second": ((8, 3, 16), P("x", None, "y"), Muon(0, 2)),
+    "vector": ((16,), P("x"), AdamW(hyperball=True)),
 }
 SPECS, RULES = ({name: leaf[index] for name, leaf in LEAVES.items()} for index in (1, 2))
 RNG = np.random.default_rng(0)
 PARAMS, GRADS = ({name: np.float32(RNG.normal(size=shape)) for name, (shape, _, _) in LEAVES.items()} for _ in "pg")
 
 
-def make_mesh(axis_type=AxisType.Auto):
-    return jax.make_mesh((4, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+AUTO, EXPLICIT, MIXED = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Auto, AxisType.Explicit)
+
+
+def make_mesh(axis_types=AUTO):
+    return jax.make_mesh((4, 2), ("x", "y"), axis_types, devices=jax.devices("cpu"))
 
 
 def first_step(tx):
@@ -38,11 +44,11 @@ def one_device():
 
 
 @pytest.mark.parametrize(
-    ("axis_type", "give_shardings", "set_mesh"),
-    [(AxisType.Auto, True, False), (AxisType.Explicit, False, False), (AxisType.Explicit, True, True)],
+    ("axis_types", "give_shardings", "set_mesh"),
+    [(AUTO, True, False), (EXPLICIT, False, False), (EXPLICIT, True, True), (MIXED, True, True)],
 )
-def test_sharded_weights_get_the_one_device_update(axis_type, give_shardings, set_mesh, one_device):
-    mesh = make_mesh(axis_type)
+def test_sharded_weights_get_the_one_device_update(axis_types, give_shardings, set_mesh, one_device):
+    mesh = make_mesh(axis_types)
     shardings = {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
     tx = jaxmuon.muon(0.1, rules=RULES, shardings=shardings if give_shardings else None)
     with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
@@ -54,6 +60,30 @@ def test_sharded_weights_get_the_one_device_update(axis_type, give_shardings, se
     for tree in (initial.mu, eager.mu, state.mu, updates):
         assert all(leaf.sharding.is_equivalent_to(shardings[name], leaf.ndim) for name, leaf in tree.items())
     assert initial.nu["vector"].sharding.is_equivalent_to(shardings["vector"], 1)
+
+
+@pytest.mark.parametrize(("axis_types", "told"), [(AUTO, None), pytest.param(MIXED, P(), marks=pytest.mark.slow)])
+def test_auto_axes_get_that_update_whatever_shardings_says(axis_types, told, one_device):
+    mesh = make_mesh(axis_types)
+    tx = jaxmuon.muon(0.1, rules=RULES, shardings=None if told is None else NamedSharding(mesh, told))
+    shardings = {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
+    got = jax.jit(first_step(tx))(*jax.device_put((GRADS, PARAMS), (shardings, shardings)))
+    chex.assert_trees_all_close(jax.device_get(got), one_device, atol=2e-6)
+
+
+def test_scale_by_muon_takes_shardings_too():
+    sharding, grads = NamedSharding(make_mesh(), P("x")), {"rows": GRADS["rows"]}
+    got, state = jax.jit(first_step(jaxmuon.scale_by_muon(shardings=sharding)))(grads, grads)
+    chex.assert_trees_all_close(jax.device_get(got), first_step(jaxmuon.scale_by_muon())(grads, grads)[0], atol=2e-6)
+    assert state.mu["rows"].sharding.is_equivalent_to(sharding, 2)
+
+
+def test_shardings_may_be_read_off_arrays_on_one_device_but_are_not_bare_specs():
+    params = jax.device_put({"rows": PARAMS["rows"]})
+    state = jaxmuon.muon(0.1, shardings={"rows": params["rows"].sharding}).init(params)
+    assert state.mu["rows"].sharding == params["rows"].sharding
+    with pytest.raises(ValueError, match="shardings of rows must be a NamedSharding"):
+        jaxmuon.muon(0.1, shardings=P("x")).init(params)
 
 
 def test_inside_shard_map_whole_matrices_work_and_shards_are_refused(one_device):

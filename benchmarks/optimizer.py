@@ -1,0 +1,142 @@
+"""Compares the optimizer's step with its peers' on the default device: python benchmarks/optimizer.py"""
+
+import argparse
+import importlib.util
+import os
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from contenders import RATE, compile_step, jax_runner, ours, peer, torch_runner
+from counts import count
+from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from workloads import Shapes, glm5_layer, gpt2_small, many_small
+
+PEER = "optax.contrib.muon, float32"
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(title: str, *cells: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def timed_compile(tx: optax.GradientTransformation, shapes: Shapes) -> tuple[jax.stages.Compiled, float]:
+    jax.clear_caches()
+    start = time.perf_counter()
+    return compile_step(tx, shapes, SingleDeviceSharding(jax.devices()[0])), time.perf_counter() - start
+
+
+def temporary_mb(step: jax.stages.Compiled) -> str:
+    return f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f}"
+
+
+def interleave(runners: dict[str, Callable[[], None]], rounds: int, seconds: float) -> dict[str, list[float]]:
+    """Step times, after one step to warm up, for at least so many rounds and seconds."""
+    for run in runners.values():
+        run()
+    times, deadline = {name: [] for name in runners}, time.perf_counter() + seconds
+    while len(times[PEER]) < rounds or time.perf_counter() < deadline:
+        for name, run in runners.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def torch_can_run() -> bool:
+    if not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    return jax.default_backend() == "cpu" or torch.cuda.is_available()
+
+
+def report_times(title: str, shapes: Shapes, rounds: int, half: bool) -> None:
+    contenders = {PEER: peer(), "jaxmuon, float32": ours(), "optax.adamw": optax.adamw(RATE)}
+    if half:
+        contenders |= {"optax.contrib.muon, bfloat16": peer(jnp.bfloat16), "jaxmuon, bfloat16": ours(jnp.bfloat16)}
+        contenders["jaxmuon, default dtype"] = ours(None)
+    rng = np.random.default_rng(0)
+    grads = {name: jnp.asarray(rng.standard_normal(shape, np.float32)) for name, shape in shapes.items()}
+    runners, costs = {}, {}
+    for name, tx in contenders.items():
+        step, seconds = timed_compile(tx, shapes)
+        runners[name], costs[name] = jax_runner(tx, step, grads), (f"{seconds:.1f}", temporary_mb(step))
+    if torch_can_run():
+        runners["torch.optim.Muon, bfloat16"] = torch_runner(grads)
+    times = interleave(runners, rounds, seconds=3)
+    print_header(title, "Optimizer", "Step, ms (quartiles)", "Speed-up", "Compile, s", "Temporary MB")
+    for name, samples in times.items():
+        low, median, high = 1e3 * np.quantile(samples, [0.25, 0.5, 0.75])
+        speed_up = np.median(times[PEER]) / np.median(samples)
+        print_row(name, f"{median:.1f} ({low:.1f} to {high:.1f})", f"{speed_up:.2f}", *costs.get(name, ("", "")))
+
+
+def report_compile() -> None:
+    print_header("48 unstacked layers of GPT-2 small", "Optimizer", "Trace and compile, s (range)", "Temporary MB")
+    runs = [[timed_compile(tx, gpt2_small(48)) for tx in (peer(), ours())] for _ in range(3)]
+    for name, results in zip((PEER, "jaxmuon, float32"), zip(*runs, strict=True), strict=True):
+        low, median, high = sorted(seconds for _, seconds in results)
+        print_row(name, f"{median:.1f} ({low:.1f} to {high:.1f})", temporary_mb(results[0][0]))
+
+
+def report_counts() -> None:
+    mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    one_device = SingleDeviceSharding(jax.devices("cpu")[0])
+    cases = {
+        "GPT-2 small": (gpt2_small(), one_device),
+        "a GLM-5 layer": (glm5_layer(), one_device),
+        "8 GPT-2 layers, replicated on 8 devices": (gpt2_small(8), NamedSharding(mesh, jax.P())),
+        "8 GPT-2 layers, FSDP on 8 devices": (gpt2_small(8), NamedSharding(mesh, jax.P("data"))),
+    }
+    print_header("Work per device, compiled for CPU: optax / jaxmuon", "Weights", "GFLOP", "Collectives", "MB moved")
+    for name, (shapes, sharding) in cases.items():
+        theirs, own = (count(compile_step(tx, shapes, sharding)) for tx in (peer(), ours(sharding=sharding)))
+        print_row(
+            name,
+            *(
+                f"{theirs[key] / unit:,.0f} / {own[key] / unit:,.0f}"
+                + (f" = {theirs[key] / own[key]:.2f}" if key != "collectives" and theirs[key] else "")
+                for key, unit in [("flops", 1e9), ("collectives", 1), ("bytes", 1e6)]
+            ),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["times", "compile", "counts"], help="print one kind of table")
+    parser.add_argument("--rounds", type=int, default=7, help="the least number of timed steps for each optimizer")
+    parser.add_argument("--half", action="store_true", help="time half precision on CPU too")
+    args = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves room on a GPU for torch.
+    jax.config.update("jax_num_cpu_devices", 8)
+    on_cpu = jax.default_backend() == "cpu"
+    print(
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores, jax {jax.__version__}, optax {optax.__version__}"
+    )
+    if args.only in (None, "times"):
+        workloads = {
+            "GPT-2 small": gpt2_small(),
+            "A GLM-5 layer at 1/8 width, with 32 experts": glm5_layer(shrink=8, experts=32),
+            "128 small matrices": many_small(),
+        }
+        if not on_cpu:
+            workloads["A GLM-5 layer with 4 experts"] = glm5_layer(experts=4)
+        for title, shapes in workloads.items():
+            report_times(title, shapes, args.rounds, half=args.half or not on_cpu)
+    if args.only in (None, "compile"):
+        report_compile()
+    if args.only in (None, "counts"):
+        report_counts()
+
+
+if __name__ == "__main__":
+    main()
