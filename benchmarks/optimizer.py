@@ -1,6 +1,7 @@
 """Compares the optimizer's step with its peers' on the default device: python benchmarks/optimizer.py"""
 
 import argparse
+import functools
 import importlib.util
 import os
 import time
@@ -70,7 +71,8 @@ def report_times(title: str, shapes: Shapes, rounds: int, half: bool) -> None:
     for name, tx in contenders.items():
         step, seconds = timed_compile(tx, shapes)
         runners[name], costs[name] = jax_runner(tx, step, grads), (f"{seconds:.1f}", temporary_mb(step))
-    if torch_can_run():
+    # A CPU without bfloat16 instructions takes torch many minutes a step on large matrices.
+    if (half or sum(grad.size for grad in grads.values()) < 2**21) and torch_can_run():
         runners["torch.optim.Muon, bfloat16"] = torch_runner(grads)
     times = interleave(runners, rounds, seconds=3)
     print_header(title, "Optimizer", "Step, ms (quartiles)", "Speed-up", "Compile, s", "Temporary MB")
@@ -112,8 +114,8 @@ def report_counts() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["times", "compile", "counts"], help="print one kind of table")
-    parser.add_argument("--rounds", type=int, default=7, help="the least number of timed steps for each optimizer")
+    parser.add_argument("--only", nargs="+", choices=["gpt2", "glm5", "small", "wide", "compile", "counts"])
+    parser.add_argument("--rounds", type=int, default=5, help="the least number of timed steps for each optimizer")
     parser.add_argument("--half", action="store_true", help="time half precision on CPU too")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves room on a GPU for torch.
@@ -122,20 +124,17 @@ def main() -> None:
     print(
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores, jax {jax.__version__}, optax {optax.__version__}"
     )
-    if args.only in (None, "times"):
-        workloads = {
-            "GPT-2 small": gpt2_small(),
-            "A GLM-5 layer at 1/8 width, with 32 experts": glm5_layer(shrink=8, experts=32),
-            "128 small matrices": many_small(),
-        }
-        if not on_cpu:
-            workloads["A GLM-5 layer with 4 experts"] = glm5_layer(experts=4)
-        for title, shapes in workloads.items():
-            report_times(title, shapes, args.rounds, half=args.half or not on_cpu)
-    if args.only in (None, "compile"):
-        report_compile()
-    if args.only in (None, "counts"):
-        report_counts()
+    times = functools.partial(report_times, rounds=args.rounds, half=args.half or not on_cpu)
+    tables = {
+        "gpt2": lambda: times("GPT-2 small", gpt2_small()),
+        "glm5": lambda: times("A GLM-5 layer at 1/8 width, with 32 experts", glm5_layer(shrink=8, experts=32)),
+        "small": lambda: times("128 small matrices", many_small()),
+        "wide": lambda: times("A GLM-5 layer at full width, with 4 experts", glm5_layer(experts=4)),
+        "compile": report_compile,
+        "counts": report_counts,
+    }
+    for name in args.only or [name for name in tables if name != "wide" or not on_cpu]:
+        tables[name]()
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Platform:
 
 
 PLATFORMS = {
-    "cpu": Platform(jnp.float32, min_block=256, step_bytes=2**19),
+    "cpu": Platform(jnp.float32, min_block=256, step_bytes=2**17),
     "cuda": Platform(jnp.float16, min_block=1024),
     "default": Platform(jnp.bfloat16, min_block=1024),
 }
