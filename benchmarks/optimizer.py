@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import os
 import time
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,42 +13,16 @@ import optax
 from contenders import RATE, compile_step, jax_runner, ours, peer, torch_runner
 from counts import count
 from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from measuring import interleave, print_header, print_row, quartiles_ms, temporary_mb
 from workloads import Shapes, glm5_layer, gpt2_small, many_small
 
 PEER = "optax.contrib.muon, float32"
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(title: str, *cells: str) -> None:
-    print(f"\n{title}\n")
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def timed_compile(tx: optax.GradientTransformation, shapes: Shapes) -> tuple[jax.stages.Compiled, float]:
     jax.clear_caches()
     start = time.perf_counter()
     return compile_step(tx, shapes, SingleDeviceSharding(jax.devices()[0])), time.perf_counter() - start
-
-
-def temporary_mb(step: jax.stages.Compiled) -> str:
-    return f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f}"
-
-
-def interleave(runners: dict[str, Callable[[], None]], rounds: int, seconds: float) -> dict[str, list[float]]:
-    """Step times, after one step to warm up, for at least so many rounds and seconds."""
-    for run in runners.values():
-        run()
-    times, deadline = {name: [] for name in runners}, time.perf_counter() + seconds
-    while len(times[PEER]) < rounds or time.perf_counter() < deadline:
-        for name, run in runners.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    return times
 
 
 def torch_can_run() -> bool:
@@ -77,9 +50,8 @@ def report_times(title: str, shapes: Shapes, rounds: int, half: bool) -> None:
     times = interleave(runners, rounds, seconds=3)
     print_header(title, "Optimizer", "Step, ms (quartiles)", "Speed-up", "Compile, s", "Temporary MB")
     for name, samples in times.items():
-        low, median, high = 1e3 * np.quantile(samples, [0.25, 0.5, 0.75])
         speed_up = np.median(times[PEER]) / np.median(samples)
-        print_row(name, f"{median:.1f} ({low:.1f} to {high:.1f})", f"{speed_up:.2f}", *costs.get(name, ("", "")))
+        print_row(name, quartiles_ms(samples), f"{speed_up:.2f}", *costs.get(name, ("", "")))
 
 
 def report_compile() -> None:

@@ -2,5 +2,6 @@
 
 from pipeline.api import Pipeline
 from pipeline.layers import Shared
+from pipeline.layout import layer_costs
 
-__all__ = ["Pipeline", "Shared"]
+__all__ = ["Pipeline", "Shared", "layer_costs"]

@@ -6,14 +6,18 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 
+from pipeline import reports
 from pipeline.executor import Executor, Plan
+from pipeline.initialize import initialize
 from pipeline.layers import Layers, Role, take_apart
+from pipeline.layout import Layout, resolve_costs, resolve_layout
 from pipeline.ops import LossFn, vary
-from pipeline.schedule import assign_chunks, make_schedule
+from pipeline.schedule import make_schedule
 from pipeline.storage import STAGE, Place, Stacked, Storage, axes_of
 
 LossAndStats = tuple[Float[Array, ""], dict[str, PyTree]]
@@ -23,7 +27,7 @@ class Pipeline:
     """Computes `x = layer(x)` down a list of layers, then a loss and its gradient, across the stages of a mesh.
 
     Layers that share a module or a `Param` are tied. Such a weight is one leaf of the parameters and of the gradients,
-    so no norm can count it twice. The backward pass recomputes each layer from its input.
+    so no norm can count it twice.
 
     Args:
         layers: NNX modules or plain functions of one pytree, as a list or as an ordered mapping from path to layer.
@@ -33,7 +37,11 @@ class Pipeline:
         microbatches: How many parts each device's share of the batch is cut into.
         schedule: `"1f1b"` or `"gpipe"`.
         chunks_per_stage: Above 1, stages take turns: chunk k lives on stage k mod the number of stages.
-        layout: The number of layers in each chunk. By default they are spread evenly.
+        layout: The number of layers in each chunk. By default they are spread evenly, and `"balanced"` makes the
+            dearest chunk as cheap as it can be.
+        costs: What each layer costs, in any unit, such as `layer_costs` gives. By default, its number of parameters.
+        policy: A `jax.checkpoint` policy, for what the forward pass saves besides each layer's input. By default the
+            backward pass recomputes the whole layer.
         count_fn: Counts a microbatch's targets. With it, `loss_fn` returns a sum, and the loss is the total over the
             total count. Without it, the loss is the mean over microbatches.
         batch_axes: The mesh axes that split the batch. By default `"data"`, if the mesh has it.
@@ -50,7 +58,9 @@ class Pipeline:
         microbatches: int,
         schedule: Literal["1f1b", "gpipe"] = "1f1b",
         chunks_per_stage: int = 1,
-        layout: Sequence[int] | None = None,
+        layout: Layout = None,
+        costs: Sequence[float] | None = None,
+        policy: Callable[..., Any] | None = None,
         count_fn: Callable[[Any], ArrayLike] | None = None,
         batch_axes: str | Sequence[str] | None = None,
         specs: Mapping[str, PartitionSpec] | None = None,
@@ -65,11 +75,16 @@ class Pipeline:
         batch_axes = tuple(jax.tree.leaves(batch_axes))
         if not set(batch_axes) <= set(mesh.axis_names) - {STAGE}:
             raise ValueError(f"batch_axes is {batch_axes}, but may name only the mesh's axes other than {STAGE!r}.")
+        if policy is not None and not callable(policy):
+            raise ValueError(f"policy must be a function, such as one of jax.checkpoint_policies, but is {policy!r}.")
         parts, stages = take_apart(layers), mesh.shape[STAGE]
-        chunks = assign_chunks(len(parts), stages * chunks_per_stage, layout)
+        self._costs = resolve_costs(costs, parts)
+        self._layout = resolve_layout(layout, self._costs, stages * chunks_per_stage)
+        chunks = [chunk for chunk, count in enumerate(self._layout) for _ in range(count)]
+        self._chunk_costs = np.bincount(chunks, self._costs, len(self._layout))
         self._storage = Storage(parts, [chunk % stages for chunk in chunks], mesh, specs or {})
         table = make_schedule(schedule, stages, chunks_per_stage, microbatches)
-        self._plan = Plan(parts, chunks, self._storage, table, loss_fn, batch_axes)
+        self._plan = Plan(parts, chunks, self._storage, table, loss_fn, batch_axes, policy)
         self._microbatches = microbatches
         self._parts = microbatches * math.prod(mesh.shape[axis] for axis in batch_axes)
         self._count_fn = count_fn
@@ -84,6 +99,35 @@ class Pipeline:
     def places(self) -> dict[str, Place]:
         """The (stack, stage, slot) of each plain path in `params()` and `state()`. Tied ones have no stage or slot."""
         return dict(self._storage.places)
+
+    @property
+    def layout(self) -> list[int]:
+        """The number of layers in each chunk."""
+        return list(self._layout)
+
+    @property
+    def idle_fraction(self) -> float:
+        """The share of a step that stages spend waiting, by `costs`, with full recomputation and free communication."""
+        return self._plan.schedule.idle_fraction(self._chunk_costs)
+
+    def summary(self) -> str:
+        """A table of each stage's layers, weights and cost, with the bytes on a device and the idle share."""
+        return reports.summary(self._plan, self._costs, self.idle_fraction)
+
+    def schedule_svg(self) -> str:
+        """A picture of what each stage does when, as the text of an SVG file."""
+        return reports.schedule_svg(self._plan.schedule, self._chunk_costs)
+
+    def init(self, make_layers: Callable[[Any], Layers], key: Key[Array, ""]) -> Stacked:
+        """The `params()` of `make_layers(key)`, drawn on the stages that hold them. Every layout gets the same values.
+
+        `make_layers` must build the layers that this pipeline was made from, which may have been abstract.
+        """
+        return initialize(self._storage, Role.PARAM, make_layers, key)
+
+    def init_state(self, make_layers: Callable[[Any], Layers], key: Key[Array, ""]) -> Stacked:
+        """Like `init`, for `state()`."""
+        return initialize(self._storage, Role.STATE, make_layers, key)
 
     def params(self) -> Stacked:
         """The layers' parameters: `[stage, slot, ...]` stacks of like layers, padded with zeros, and tied weights."""

@@ -5,7 +5,7 @@ zero or more times. Unlike the branches of a `switch`, such loops update gradien
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from pipeline.layers import Layer
-from pipeline.ops import LossFn, Op, trace_ops, vary
+from pipeline.ops import LossFn, Op, differentiate, floats, trace_ops, vary
 from pipeline.schedule import Schedule
 from pipeline.storage import STAGE, Stacked, Storage
 
@@ -30,14 +30,16 @@ class Plan(NamedTuple):
     schedule: Schedule
     loss_fn: LossFn
     batch_axes: tuple[str, ...]
+    policy: Callable[..., Any] | None
 
 
 class _Carry(NamedTuple):
-    """`activations`, `cotangents` and `saved` are keyed by the index of a type, and `stats` by that of an op."""
+    """`activations`, `cotangents` and `saved` are keyed by a type's index, and `kept` and `stats` by an op's."""
 
     activations: dict[int, PyTree]
     cotangents: dict[int, PyTree]
     saved: dict[int, PyTree]
+    kept: dict[int, PyTree]
     grads: Stacked
     stats: dict[int, PyTree]
     loss: Float[Array, ""]
@@ -56,16 +58,14 @@ class Executor:
         self.key = None if key is None else jax.random.fold_in(key, jax.lax.axis_index(plan.batch_axes))
         self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
         zero = vary(jnp.int32(0), [STAGE])
-        variables, targets, key = self._arguments([*params, *state], zero, zero)
-        example = variables, self._microbatch(self.inputs, zero), targets, key
-        self.ops, self.types = trace_ops(plan.layers, plan.storage, plan.loss_fn, self.axes, example)
+        example = self._arguments([*params, *state], self._microbatch(self.inputs, zero), zero, zero)
+        self.ops, self.types = trace_ops(plan.layers, plan.storage, plan.loss_fn, plan.policy, self.axes, example)
         self.runs = _runs(self.ops, plan.chunks, len(plan.schedule.forward_tick))
-        self.buffer_slots = np.zeros((len(plan.layers), plan.schedule.microbatches), np.int32)
         self.readers = {
             t: [layer for op in self.ops if op.reads == t for layer in op.layers] for t in range(len(self.types))
         }
-        for layers in self.readers.values():
-            self.buffer_slots[layers] = plan.schedule.buffer_slots([plan.chunks[layer] for layer in layers])
+        self.buffer_slots = _slots(plan, self.readers.values())
+        self.kept_slots = _slots(plan, [op.layers for op in self.ops if op.kept])
 
     def run(self, weight: Float[Array, ""], *, backward: bool) -> tuple[Float[Array, ""], dict[str, PyTree], Stacked]:
         """Returns `weight` times the sum of all losses, the statistics by path, and this device's gradients."""
@@ -98,12 +98,17 @@ class Executor:
     def _zero_carry(self, backward: bool) -> _Carry:
         activations = {t: _zeros(tree) for t, tree in enumerate(self.types)}
         stats = {number: _zeros(op.stats, len(op.layers)) for number, op in enumerate(self.ops)}
-        carry = _Carry(activations, {}, {}, {}, stats, vary(jnp.float32(0), self.axes))
+        carry = _Carry(activations, {}, {}, {}, {}, stats, vary(jnp.float32(0), self.axes))
         if not backward:
             return carry
         return carry._replace(
-            cotangents=_floats(activations),
+            cotangents=floats(activations),
             saved={t: _zeros(self.types[t], self.buffer_slots[layers].max() + 1) for t, layers in self.readers.items()},
+            kept={
+                number: _zeros(op.kept, self.kept_slots[op.layers].max() + 1)
+                for number, op in enumerate(self.ops)
+                if op.kept
+            },
             grads={s: jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32)) for s, w in self.params.items()},
         )
 
@@ -127,29 +132,29 @@ class Executor:
         op = self.ops[number]
         x = self._microbatch(self.inputs, microbatch) if op.reads is None else carry.activations[op.reads]
         if save and op.reads is not None:
-            slot = jnp.asarray(self.buffer_slots)[layer, microbatch]
-            buffer = jax.tree.map(lambda slots, leaf: slots.at[slot].set(leaf), carry.saved[op.reads], x)
+            buffer = _set(carry.saved[op.reads], jnp.asarray(self.buffer_slots)[layer, microbatch], x)
             carry = carry._replace(saved=carry.saved | {op.reads: buffer})
         if save and op.writes is None:
             return carry  # The backward pass runs the last layer anyway, so logits are never stored or sent.
-        variables, targets, key = self._arguments(op.stacks, layer, microbatch)
-        return self._record(number, layer, carry, *op.apply(variables, x, targets, key))
+        arguments = self._arguments(op.stacks, x, layer, microbatch)
+        if not (save and op.kept):
+            return self._record(number, layer, carry, *op.apply(*arguments))
+        y, stats, pullback = differentiate(op.apply, *arguments)
+        residuals = {index: leaf for index, leaf in enumerate(jax.tree.leaves(pullback)) if index in op.kept}
+        kept = _set(carry.kept[number], jnp.asarray(self.kept_slots)[layer, microbatch], residuals)
+        return self._record(number, layer, carry._replace(kept=carry.kept | {number: kept}), y, stats)
 
     def _backward(self, weight: Array, number: int, layer: Index, microbatch: Index, carry: _Carry) -> _Carry:
         op = self.ops[number]
-        variables, targets, key = self._arguments(op.stacks, layer, microbatch)
         if op.reads is None:
             x = self._microbatch(self.inputs, microbatch)
         else:
             x = _at(carry.saved[op.reads], jnp.asarray(self.buffer_slots)[layer, microbatch])
-
-        def recompute(params: Stacked, floats: PyTree) -> tuple[PyTree, PyTree]:
-            whole = jax.tree.map(lambda leaf, replacement: leaf if replacement is None else replacement, x, floats)
-            y, stats = op.apply(variables | params, whole, targets, key)
-            return _floats(y), stats
-
-        params = {stack: value for stack, value in variables.items() if stack in self.params}
-        y, pullback, stats = jax.vjp(recompute, params, _floats(x), has_aux=True)
+        y, stats, pullback = differentiate(op.apply, *self._arguments(op.stacks, x, layer, microbatch))
+        if op.kept:  # Nothing then reads what was just computed in their place, and the compiler drops that work.
+            kept = _at(carry.kept[number], jnp.asarray(self.kept_slots)[layer, microbatch])
+            leaves, structure = jax.tree.flatten(pullback)
+            pullback = structure.unflatten(kept.get(index, leaf) for index, leaf in enumerate(leaves))
         grads, cotangent = pullback(vary(weight, self.axes) if op.writes is None else carry.cotangents[op.writes])
         totals = {
             stack: carry.grads[stack].at[self._index(stack, layer)].add(grad.astype(carry.grads[stack].dtype))
@@ -169,11 +174,13 @@ class Executor:
             return carry._replace(loss=carry.loss + y)
         return carry._replace(activations=carry.activations | {op.writes: y})
 
-    def _arguments(self, stacks: Sequence[str], layer: Index, microbatch: Index) -> tuple[Stacked, PyTree, Any]:
-        held = self.params | self.state
-        variables = {stack: held[stack][self._index(stack, layer)] for stack in stacks}
+    def _arguments(self, stacks: Sequence[str], x: PyTree, layer: Index, microbatch: Index) -> tuple[Any, ...]:
+        params, state = (
+            {stack: held[stack][self._index(stack, layer)] for stack in stacks if stack in held}
+            for held in (self.params, self.state)
+        )
         key = None if self.key is None else jax.random.fold_in(jax.random.fold_in(self.key, layer), microbatch)
-        return variables, self._microbatch(self.targets, microbatch), key
+        return params, state, x, self._microbatch(self.targets, microbatch), key
 
     def _microbatch(self, batch: PyTree, index: Index) -> PyTree:
         def rows(leaf: Array) -> Array:
@@ -207,14 +214,21 @@ def _runs(ops: Sequence[Op], chunks: Sequence[int], chunk_count: int) -> Int[np.
     return table
 
 
+def _slots(plan: Plan, buffers: Iterable[list[int]]) -> Int[np.ndarray, "layers microbatches"]:
+    """Where each layer saves each microbatch, given the layers that share each buffer."""
+    slots = np.zeros((len(plan.layers), plan.schedule.microbatches), np.int32)
+    for layers in buffers:
+        slots[layers] = plan.schedule.buffer_slots([plan.chunks[layer] for layer in layers])
+    return slots
+
+
+def _set(tree: PyTree, index: Index, values: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, value: leaf.at[index].set(value), tree, values)
+
+
 def _at(tree: PyTree, index: Index | int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def _zeros(types: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda t: vary(jnp.zeros((*leading, *t.shape), t.dtype), t.manual_axis_type.varying), types)
-
-
-def _floats(tree: PyTree) -> PyTree:
-    """Keeps the leaves that have a gradient."""
-    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else None, tree)

@@ -1,6 +1,7 @@
 """Questions about a traced function, answered through any nesting of `jit`, `remat` and control flow."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -20,6 +21,33 @@ def constants(closed_jaxpr: Any) -> Iterator[Any]:
         yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
         for param in jax.tree.leaves(list(equation.params.values())):
             yield from getattr(param, "consts", ())
+
+
+def flops(jaxpr: Jaxpr) -> int:
+    """Two for each multiply-add of a product, and one for each entry of other results. A `while` counts once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        entries = sum(getattr(var.aval, "size", 0) for var in equation.outvars)
+        shapes = [getattr(var.aval, "shape", ()) for var in equation.invars]
+        if bodies := list(jaxprs_in_params(params)):
+            total += params.get("length", 1) * sum(map(flops, bodies))
+        elif name == "dot_general":
+            total += 2 * entries * math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+        elif name == "conv_general_dilated":
+            total += 2 * entries * math.prod(shapes[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        elif name not in ("transpose", "reshape", "convert_element_type"):  # Those cost nothing once fused.
+            total += entries
+    return total
+
+
+def reached_outputs(jaxpr: Jaxpr, inputs: Iterable[int]) -> list[bool]:
+    """For each output, whether it may depend on one of `inputs`."""
+    reached = {id(jaxpr.invars[index]) for index in inputs}
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(var) in reached for var in jaxpr.outvars]
 
 
 def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Key, PyTree
 
-from pipeline.jaxprs import forwarded_inputs
+from pipeline.jaxprs import forwarded_inputs, reached_outputs
 
 Keys = tuple[str | int, ...]
 LayerFn = Callable[[Any], Any]
@@ -97,16 +97,20 @@ class Layer:
 
     def _call(self, leaves: list[Array], x: PyTree) -> tuple[PyTree, nnx.State, list[Array]]:
         module = nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, leaves))
-        y, sown = nnx.capture(module, nnx.Intermediate)(x)
+        y, sown = _call_and_capture(module, x)
         return y, sown, jax.tree.leaves(nnx.state(module))
 
     def _check_unchanged(self, replaced: Mapping[int, Variable], leaves: list[Array], x: PyTree) -> None:
         # `nnx.remat` and its like write back even the variables that they only read.
-        sources = forwarded_inputs(jax.make_jaxpr(lambda leaves: self._call(leaves, x)[2])(leaves).jaxpr)
-        for variable in (variable for index, variable in replaced.items() if sources[index] != index):
-            if variable.role is Role.RNG:
-                raise ValueError(f"Layer {self.name} draws random numbers, so pass key=.")
+        jaxpr = jax.make_jaxpr(lambda leaves: self._call(leaves, x))(leaves).jaxpr
+        sources = forwarded_inputs(jaxpr)
+        changed = [variable for index, variable in replaced.items() if sources[index] != index]
+        for variable in (variable for variable in changed if variable.role is not Role.RNG):
             raise ValueError(f"Layer {self.name} changes {variable.path}. Layers only read state: use `sow`.")
+        # A bridged Linen module draws keys even if it uses none.
+        streams = [index for index, variable in enumerate(self.variables.values()) if variable.role is Role.RNG]
+        if changed and any(reached_outputs(jaxpr, streams)[: -len(leaves)]):
+            raise ValueError(f"Layer {self.name} draws random numbers, so pass key=.")
 
 
 def take_apart(layers: Layers) -> list[Layer]:
@@ -154,6 +158,19 @@ def _bound_modules(fn: Any) -> list[nnx.Module]:
     if isinstance(fn, functools.partial):
         return [module for part in (fn.func, *fn.args, *fn.keywords.values()) for module in _bound_modules(part)]
     return [part for part in (fn, getattr(fn, "__self__", None)) if isinstance(part, nnx.Module)]
+
+
+def _call_and_capture(module: nnx.Module, x: PyTree) -> tuple[PyTree, nnx.State]:
+    bridges = [(part, set(vars(part))) for _, part in nnx.iter_modules(module) if isinstance(part, nnx.bridge.ToNNX)]
+
+    def call(module: Any) -> PyTree:
+        # A bridge takes all its attributes for Linen variables, and fails on the one that `capture` adds.
+        for bridge, own in bridges:
+            for name in vars(bridge).keys() - own:
+                delattr(bridge, name)
+        return module(x)
+
+    return nnx.capture(call, nnx.Intermediate)(module)
 
 
 def _fresh_rng(variable: Variable, key: Key[Array, ""] | None, index: int) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from pipeline.jaxprs import constants, equations
+from pipeline.jaxprs import constants, equations, forwarded_inputs
 from pipeline.layers import Layer, Role
 from pipeline.storage import STAGE, Stacked, Storage
 
@@ -22,12 +22,13 @@ class Op:
     """One compiled body, which serves all layers of one kind that get the same type of input.
 
     Attributes:
-        apply: Maps (variables by stack, input, targets, key) to (output, statistics).
+        apply: Maps (parameters, state, input, targets, key) to (output, statistics).
         stacks: The stacks that it reads.
         reads: The index of its input's type, or None for the first layer, which reads the batch.
         writes: The index of its output's type, or None for the last layer, whose output is the loss.
         stats: The types of its statistics.
         layers: The indices of the layers that it serves.
+        kept: The types of the pullback's leaves that the forward pass saves, by index. The rest are recomputed.
     """
 
     apply: Callable[..., tuple[PyTree, PyTree]]
@@ -36,10 +37,16 @@ class Op:
     writes: int | None
     stats: dict[str, PyTree]
     layers: list[int]
+    kept: dict[int, jax.ShapeDtypeStruct]
 
 
 def trace_ops(
-    layers: Sequence[Layer], storage: Storage, loss_fn: LossFn, axes: Collection[str], example: tuple[Any, ...]
+    layers: Sequence[Layer],
+    storage: Storage,
+    loss_fn: LossFn,
+    policy: Callable[..., Any] | None,
+    axes: Collection[str],
+    example: tuple[Any, ...],
 ) -> tuple[list[Op], list[PyTree]]:
     """Returns the ops in order of first use, and the distinct types that pass between layers.
 
@@ -47,10 +54,11 @@ def trace_ops(
         layers: The layers in order.
         storage: Where their variables are.
         loss_fn: Applied to the last layer's output and the targets.
+        policy: What to save for the backward pass.
         axes: The stage and batch axes, over which everything varies.
-        example: Arguments for the first op, with a variable from every stack.
+        example: Arguments for the first op, with a variable from every stack of parameters and of state.
     """
-    variables, x, targets, key = example
+    params, state, x, targets, key = example
     ops: dict[tuple[int, int | None, bool], Op] = {}
     types: list[TreeType] = []
     reads = None
@@ -59,19 +67,42 @@ def trace_ops(
         if (kind, reads, is_last) not in ops:
             stacks = {n: storage.places[v.path].stack for n, v in layer.variables.items() if v.role is not Role.RNG}
             apply = _pure_function(layer, stacks, loss_fn if is_last else None, axes)
-            own = {stack: variables[stack] for stack in stacks.values()}
-            y, stats = _checked_types(layer, storage, apply, own, x, targets, key)
+            own = [{stack: held[stack] for stack in stacks.values() if stack in held} for held in (params, state)]
+            y, stats = _checked_types(layer, storage, apply, *own, x, targets, key)
             _check_agreement(layer, stats | ({"the loss": y} if is_last else {}), axes)
             output = jax.tree.structure(y), tuple(jax.tree.leaves(y))
             if not is_last and output not in types:
                 types.append(output)
             writes = None if is_last else types.index(output)
-            ops[kind, reads, is_last] = Op(apply, [*own], reads, writes, stats, [])
+            kept = {}
+            if policy is not None and not is_last:  # The last layer's two passes run together.
+                apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
+                kept = _residual_types(apply, *own, x, targets, key)
+            ops[kind, reads, is_last] = Op(apply, [*stacks.values()], reads, writes, stats, [], kept)
         op = ops[kind, reads, is_last]
         op.layers.append(index)
         if (reads := op.writes) is not None:
             x = jax.tree.unflatten(*types[reads])
     return [*ops.values()], [jax.tree.unflatten(*tree_type) for tree_type in types]
+
+
+def differentiate(
+    apply: Callable[..., Any], params: Stacked, state: Stacked, x: PyTree, targets: PyTree, key: Array | None
+) -> tuple[PyTree, PyTree, Any]:
+    """An op's output, its statistics, and its pullback to the parameters and the input's `floats`."""
+
+    def of_floats(params: Stacked, x_floats: PyTree) -> tuple[PyTree, PyTree]:
+        whole = jax.tree.map(lambda leaf, replacement: leaf if replacement is None else replacement, x, x_floats)
+        y, stats = apply(params, state, whole, targets, key)
+        return floats(y), (y, stats)
+
+    _, pullback, (y, stats) = jax.vjp(of_floats, params, floats(x), has_aux=True)
+    return y, stats, pullback
+
+
+def floats(tree: PyTree) -> PyTree:
+    """Keeps the leaves that have a gradient."""
+    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else None, tree)
 
 
 def vary(tree: PyTree, axes: Collection[str]) -> PyTree:
@@ -87,7 +118,8 @@ def vary(tree: PyTree, axes: Collection[str]) -> PyTree:
 def _pure_function(
     layer: Layer, stacks: Mapping[str, str], loss_fn: LossFn | None, axes: Collection[str]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
-    def apply(variables: Stacked, x: PyTree, targets: PyTree, key: Array | None) -> tuple[PyTree, PyTree]:
+    def apply(params: Stacked, state: Stacked, x: PyTree, targets: PyTree, key: Array | None) -> tuple[PyTree, PyTree]:
+        variables = params | state
         y, stats = layer.apply({name: variables[stack] for name, stack in stacks.items()}, x, key)
         if loss_fn is not None:
             y = jnp.asarray(loss_fn(y, targets), jnp.float32)
@@ -96,6 +128,14 @@ def _pure_function(
         return vary(jax.tree.map(jnp.asarray, (y, stats)), axes)
 
     return jax.jit(apply)  # So that its types, its forward pass and its backward pass share one trace.
+
+
+def _residual_types(apply: Callable[..., Any], *args: Any) -> dict[int, jax.ShapeDtypeStruct]:
+    """The leaves of the pullback, but for constants and the op's arguments, which the backward pass has anyway."""
+    residuals = jax.jit(lambda *args: jax.tree.leaves(differentiate(apply, *args)[2]))
+    sources = forwarded_inputs(residuals.trace(*args).jaxpr.jaxpr)
+    leaves = enumerate(jax.eval_shape(residuals, *args))
+    return {index: leaf for index, leaf in leaves if sources[index] is None and STAGE in leaf.manual_axis_type.varying}
 
 
 def _checked_types(layer: Layer, storage: Storage, apply: Any, *args: Any) -> tuple[PyTree, PyTree]:

@@ -5,9 +5,10 @@ import heapq
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 IDLE = -1
+_BACKWARD_COST = 3  # Forward passes: one to recompute, and one each for the gradients of the input and the weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,16 @@ class Schedule:
                 table[tick, chunk % self.stages, direction] = chunk, microbatch
         return table
 
+    def durations(self, costs: Float[np.ndarray, " chunks"]) -> Float[np.ndarray, "ticks stages direction=2"]:
+        """How long each entry of `work` takes, given the cost of each chunk's forward pass."""
+        chunks = self.work(backward=True)[..., 0]
+        return np.where(chunks == IDLE, 0, costs[chunks]) * (1, _BACKWARD_COST)
+
+    def idle_fraction(self, costs: Float[np.ndarray, " chunks"]) -> float:
+        """A tick lasts as long as its busiest stage needs. Communication counts as free."""
+        busy = self.durations(costs).sum(-1)
+        return float(1 - busy.mean(-1).sum() / busy.max(-1).sum())
+
     def buffer_slots(self, chunks: Sequence[int]) -> Int[np.ndarray, "layers microbatches"]:
         """Slots in a per-stage buffer for the inputs of layers that lie in `chunks`, each reused once it is free."""
         saved, needed = self.forward_tick[list(chunks)], self.backward_tick[list(chunks)]
@@ -53,14 +64,3 @@ def make_schedule(name: str, stages: int, chunks_per_stage: int, microbatches: i
     forward = group * chunks + member + np.arange(chunks)[:, None]
     wait = 0 if name == "1f1b" else forward[0, -1]
     return Schedule(stages, microbatches, forward, forward[::-1] + chunks - 1 + wait)
-
-
-def assign_chunks(layers: int, chunks: int, layout: Sequence[int] | None) -> list[int]:
-    """Returns each layer's chunk. Without a layout, earlier chunks take the layers that do not divide."""
-    if layout is None:
-        layout = [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
-    if len(layout) != chunks or sum(layout) != layers or min(layout) < 0:
-        raise ValueError(
-            f"layout must be {chunks} counts, one per chunk, that add up to {layers} layers, not {layout}."
-        )
-    return [chunk for chunk, count in enumerate(layout) for _ in range(count)]

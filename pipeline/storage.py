@@ -34,6 +34,7 @@ class Storage:
 
     Attributes:
         places: Each variable's place, by plain path.
+        specs: How each variable is sharded within a stage, by plain path.
         kinds: For each layer, a number that it shares with the layers that differ from it only in untied values.
         slots: For each layer, its index among the layers of its kind on its stage.
     """
@@ -47,7 +48,7 @@ class Storage:
         self.variables = {variable.path: variable for variable in uses}
         if len(self.variables) < len(uses):
             raise ValueError("Two variables have the same path. Give the layers paths that do not overlap.")
-        self._specs = _match_specs(specs, self.variables, mesh)
+        self.specs = _match_specs(specs, self.variables, mesh)
         self.places: dict[str, Place] = {}
         self.kinds: list[int] = []
         self.slots: list[int] = []
@@ -55,7 +56,7 @@ class Storage:
         filled: collections.Counter[tuple[int, int]] = collections.Counter()
         for layer, variables, stage in zip(layers, stored, stages, strict=True):
             signature = tuple(
-                v if uses[v] > 1 else (jnp.shape(v.value), jnp.result_type(v.value), self._specs[v.path])
+                v if uses[v] > 1 else (jnp.shape(v.value), jnp.result_type(v.value), self.specs[v.path])
                 for v in variables.values()
             )
             kind = kind_of.setdefault((layer.graphdef, layer.treedef, signature), len(kind_of))
@@ -79,15 +80,21 @@ class Storage:
         for path in paths:
             stack, stage, _ = self.places[path]
             leading = () if stage is None else (STAGE, None)
-            shardings[stack] = NamedSharding(self.mesh, PartitionSpec(*leading, *self._specs[path]))
+            shardings[stack] = NamedSharding(self.mesh, PartitionSpec(*leading, *self.specs[path]))
         return shardings
+
+    def abstract(self, role: Role) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape, dtype and sharding of each stack."""
+        stacks = {}
+        for stack, sharding in self.shardings(self.with_role(role)).items():
+            value = self.variables[self._members[stack][0]].value
+            shape = self._leading_shape(stack) + jnp.shape(value)
+            stacks[stack] = jax.ShapeDtypeStruct(shape, jnp.result_type(value), sharding=sharding)
+        return stacks
 
     def check(self, name: str, stacked: Stacked, role: Role) -> None:
         """Refuses a tree from another layout, which indexing would otherwise clamp to without a word."""
-        expected = {}
-        for path, variable in self.with_role(role).items():
-            stack = self.places[path].stack
-            expected[stack] = self._leading_shape(stack) + jnp.shape(variable.value)
+        expected = {stack: array.shape for stack, array in self.abstract(role).items()}
         given = {stack: getattr(array, "shape", None) for stack, array in stacked.items()}
         for stack in [*expected, *given]:
             if given.get(stack) != expected.get(stack):
@@ -117,7 +124,7 @@ class Storage:
             paths = self._members[stack]
             if self.places[paths[0]].stage is None:
                 return {paths[0]: array}
-            whole = jax.device_put(array, NamedSharding(self.mesh, PartitionSpec(None, None, *self._specs[paths[0]])))
+            whole = jax.device_put(array, NamedSharding(self.mesh, PartitionSpec(None, None, *self.specs[paths[0]])))
             return {path: whole[self.places[path][1:]] for path in paths}
 
         parts = jax.jit(lambda stacked: [members(*item) for item in stacked.items()])(stacked)

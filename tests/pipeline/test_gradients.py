@@ -1,6 +1,6 @@
 """The pipeline against the same layers run in sequence on one device."""
 
-import functools
+import itertools
 
 import chex
 import jax
@@ -8,70 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from toy_models import (
+    TARGETS,
+    TOKENS,
+    WIDTH,
+    Block,
+    assert_matches,
+    cross_entropy,
+    language_model,
+    language_model_reference,
+    make_mesh,
+    mean_square,
+    sequential,
+)
 
 import pipeline
 
-VOCAB, WIDTH = 11, 8
-TOKENS, TARGETS = np.random.default_rng(0).integers(VOCAB, size=(2, 12, 5), dtype=np.int32)
-
-
-def make_mesh(axis_type=AxisType.Auto, **sizes):
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes), devices=jax.devices("cpu"))
-
-
-def cross_entropy(logits, targets):
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
-
-
-def mean_square(y, _):
-    return jnp.mean(y**2)
-
-
-class Block(nnx.Module):
-    def __init__(self, rngs):
-        self.up, self.down = nnx.Linear(WIDTH, 12, rngs=rngs), nnx.Linear(12, WIDTH, rngs=rngs)
-
-    def __call__(self, x):
-        return x + self.down(jnp.tanh(self.up(x)))
-
-
-@functools.cache
-def language_model():
-    """Has a tie at both ends, a block used three times, alternating kinds, a change of width, and integers between."""
-    rngs = nnx.Rngs(0)
-    embed, repeated = nnx.Embed(VOCAB, WIDTH, rngs=rngs), Block(rngs)
-    return [
-        embed,
-        *(Block(rngs), repeated, Block(rngs), Block(rngs), repeated),
-        nnx.Sequential(nnx.Linear(WIDTH, 3, rngs=rngs), jnp.tanh),
-        lambda x: [x, {"best": jnp.argmax(x, -1)}],
-        pipeline.Shared(nnx.Linear(3, WIDTH, rngs=rngs), lambda linear, x: linear(x[0]) + x[1]["best"][..., None]),
-        *(repeated, Block(rngs)),
-        pipeline.Shared(embed, lambda embed, x: embed.attend(x)),
-    ]
-
-
-def sequential(layers, loss_fn, inputs, targets):
-    return nnx.jit(nnx.value_and_grad(lambda model: loss_fn(model(inputs), targets)))(nnx.Sequential(*layers))
-
-
-@functools.cache
-def language_model_reference():
-    return sequential(language_model(), cross_entropy, TOKENS, TARGETS)
-
-
-def assert_matches(pipe, loss, grads, expected):
-    expected_loss, expected_grads = jax.device_get(expected)
-    got = jax.device_get(pipe.unstack(grads))
-    assert jax.tree.structure(got) == jax.tree.structure(expected_grads)
-    np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected_grads), strict=True):
-        assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)
-    # Holds only if ties count once and padding is zero.
-    np.testing.assert_allclose(jax.jit(optax.tree.norm)(grads), optax.tree.norm(expected_grads), rtol=1e-5)
+POLICIES = jax.checkpoint_policies
 
 
 @pytest.mark.parametrize(
@@ -79,11 +35,11 @@ def assert_matches(pipe, loss, grads, expected):
     [
         ({"stage": 1}, {"microbatches": 1}),
         ({"stage": 2, "data": 2, "axis_type": AxisType.Explicit}, {"microbatches": 6}),
-        ({"stage": 3}, {"microbatches": 4, "chunks_per_stage": 2}),
-        ({"stage": 4, "data": 2}, {"microbatches": 3, "schedule": "gpipe"}),
+        ({"stage": 3}, {"microbatches": 4, "chunks_per_stage": 2, "policy": POLICIES.dots_saveable}),
+        ({"stage": 4, "data": 2}, {"microbatches": 3, "schedule": "gpipe", "layout": "balanced"}),
         ({"stage": 2}, {"microbatches": 3, "schedule": "gpipe", "chunks_per_stage": 3, "layout": [0, 5, 0, 1, 6, 0]}),
     ],
-    ids=str,
+    ids=["one stage", "explicit", "interleaved", "gpipe", "empty chunks"],
 )
 def test_loss_and_gradients_equal_the_sequential_model(axes, options):
     pipe = pipeline.Pipeline(language_model(), cross_entropy, make_mesh(**axes), **options)
@@ -93,6 +49,66 @@ def test_loss_and_gradients_equal_the_sequential_model(axes, options):
     np.testing.assert_allclose(pipe.evaluate(params, TOKENS, TARGETS)[0], loss, rtol=1e-6)
     for stack, grad in grads.items():
         assert grad.sharding.is_equivalent_to(pipe.shardings[stack], grad.ndim)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("schedule", "chunks", "stages", "data", "axis_type"),
+    list(
+        itertools.product(
+            ["1f1b", "gpipe"], [1, 2], [1, 2, 3, 4], [{}, {"data": 2}], [AxisType.Auto, AxisType.Explicit]
+        )
+    ),
+    ids=str,
+)
+def test_every_schedule_on_every_mesh(schedule, chunks, stages, data, axis_type):
+    embed, *blocks = language_model()[:6]
+    layers = [embed, *blocks[1:], pipeline.Shared(embed, lambda embed, x: embed.attend(x))]
+    mesh = make_mesh(axis_type, stage=stages, **data)
+    pipe = pipeline.Pipeline(layers, cross_entropy, mesh, microbatches=3, schedule=schedule, chunks_per_stage=chunks)
+    (loss, _), grads = pipe.value_and_grad(pipe.params(), TOKENS, TARGETS)
+    assert_matches(pipe, loss, grads, sequential(layers, cross_entropy, TOKENS, TARGETS))
+
+
+def test_a_policy_trades_recomputation_for_memory_and_stores_no_weights():
+    def work_and_memory(policy, rows):
+        layers = [nnx.Sequential(nnx.Linear(256, 256, rngs=nnx.Rngs(0)), jnp.tanh) for _ in range(4)]
+        pipe = pipeline.Pipeline(
+            [jnp.sin, *layers, jnp.sin], mean_square, make_mesh(stage=2), microbatches=8, policy=policy
+        )
+        compiled = jax.jit(pipe.value_and_grad).lower(pipe.params(), np.ones((8, rows, 256), "f"), None).compile()
+        return compiled.as_text().count(" dot("), compiled.memory_analysis().temp_size_in_bytes
+
+    (products, memory), (fewer_products, more_memory) = (
+        work_and_memory(p, 2) for p in (None, POLICIES.everything_saveable)
+    )
+    assert (products, fewer_products) == (4, 3)
+    assert memory < more_memory < memory + 2 * 4 * 256 * 256
+
+
+def test_linen_modules_run_through_the_bridge():
+    class Mlp(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return x + linen.Dense(WIDTH)(jnp.tanh(linen.LayerNorm()(linen.Dense(5)(x))))
+
+    x = np.random.default_rng(0).normal(size=(4, WIDTH)).astype(np.float32)
+    first, second, third = (nnx.bridge.ToNNX(Mlp(), rngs=nnx.Rngs(seed)).lazy_init(x) for seed in range(3))
+    layers = [first, second, third, first]
+    pipe = pipeline.Pipeline(layers, mean_square, make_mesh(stage=2), microbatches=2)
+    (loss, _), grads = pipe.value_and_grad(pipe.params(), x, None)
+    assert_matches(pipe, loss, grads, sequential(layers, mean_square, x, None))
+    assert pipe.places["layers/1/Dense_0/kernel"].stack == pipe.places["layers/2/Dense_0/kernel"].stack
+
+
+def test_linen_dropout_needs_a_key_and_follows_it():
+    x = np.ones((2, 64), np.float32)
+    dropout = nnx.bridge.ToNNX(linen.Dropout(0.5, deterministic=False), rngs=nnx.Rngs(0, dropout=1)).lazy_init(x)
+    pipe = pipeline.Pipeline([dropout], lambda y, _: y[0] @ jnp.arange(64.0), make_mesh(stage=1), microbatches=2)
+    first, again, other = (pipe.evaluate({}, x, None, key=jax.random.key(seed))[0] for seed in (0, 0, 1))
+    assert first == again != other
+    with pytest.raises(ValueError, match="Layer layers/0 draws random numbers"):
+        pipe.evaluate({}, x, None)
 
 
 def test_layers_may_use_flax_transforms_and_scans():
@@ -116,7 +132,8 @@ def test_layers_may_use_flax_transforms_and_scans():
     assert_matches(pipe, loss, grads, sequential(layers, mean_square, x, None))
 
 
-def test_sharded_weights_give_whole_gradients():
+@pytest.mark.parametrize("policy", [None, POLICIES.everything_saveable], ids=["recomputed", "saved"])
+def test_sharded_weights_give_whole_gradients(policy):
     def split_block(block, x):
         return x + jax.lax.psum(jnp.tanh(block.up(x)) @ block.down.kernel[...], "tensor") + block.down.bias[...]
 
@@ -133,7 +150,9 @@ def test_sharded_weights_give_whole_gradients():
         "layers/3/kernel": P("data"),
     }
     named = {f"layers/{i}": layer for i, layer in enumerate(layers)}
-    pipe = pipeline.Pipeline(named, mean_square, make_mesh(stage=2, data=2, tensor=2), microbatches=2, specs=specs)
+    pipe = pipeline.Pipeline(
+        named, mean_square, make_mesh(stage=2, data=2, tensor=2), microbatches=2, specs=specs, policy=policy
+    )
     x = np.random.default_rng(1).normal(size=(8, WIDTH)).astype(np.float32)
     (loss, _), grads = pipe.value_and_grad(pipe.params(), x, None)
     assert_matches(pipe, loss, grads, sequential([*blocks, linear], mean_square, x, None))
@@ -174,11 +193,12 @@ def test_count_fn_weights_by_targets_not_by_microbatches():
     assert (loss, grads["stack0/gain"].tolist()) == (0, [[0], [0]])
 
 
-def test_dropout_repeats_its_mask_when_recomputed_and_nowhere_else():
+@pytest.mark.parametrize("policy", [None, POLICIES.everything_saveable], ids=["recomputed", "saved"])
+def test_dropout_repeats_its_mask_when_recomputed_and_nowhere_else(policy):
     rngs = nnx.Rngs(0)
     scale = pipeline.Shared(nnx.Param(jnp.ones(4096)), lambda scale, x: scale * x)
     layers = [scale, nnx.Dropout(0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)]
-    pipe = pipeline.Pipeline(layers, lambda y, _: y.sum(), make_mesh(stage=3, data=2), microbatches=2)
+    pipe = pipeline.Pipeline(layers, lambda y, _: y.sum(), make_mesh(stage=3, data=2), microbatches=2, policy=policy)
     x = np.ones((4, 4096), np.float32)
     (loss, _), grads = pipe.value_and_grad(pipe.params(), x, None, key=jax.random.key(0))
     (survivors,) = jax.tree.leaves(pipe.unstack(grads))
@@ -206,3 +226,13 @@ def test_1f1b_memory_does_not_grow_with_the_microbatch_count():
 
     few = temporary_bytes("1f1b", 16)
     assert temporary_bytes("1f1b", 64) <= 1.1 * few < temporary_bytes("gpipe", 64) / 2
+
+
+def test_the_compiled_program_does_not_grow_with_the_number_of_like_layers():
+    def lines(count):
+        pipe = pipeline.Pipeline(
+            [Block(nnx.Rngs(0)) for _ in range(count)], mean_square, make_mesh(stage=2), microbatches=4
+        )
+        return jax.jit(pipe.value_and_grad).lower(pipe.params(), np.ones((4, WIDTH), "f"), None).as_text().count("\n")
+
+    assert lines(64) == lines(8)

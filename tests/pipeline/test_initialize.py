@@ -1,0 +1,58 @@
+import functools
+
+import chex
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from toy_models import make_mesh, mean_square
+
+import pipeline
+
+KEY = jax.random.key(3)
+
+
+def make_layers(key, width=4, count=3):
+    rngs = nnx.Rngs(key)
+    tied, *others = (nnx.Linear(width, width, use_bias=False, rngs=rngs) for _ in range(count + 1))
+    others[0].offset = nnx.Variable(jax.random.normal(rngs(), (width,)))
+    return [tied, *others, nnx.Dropout(0.5, rngs=rngs), tied]
+
+
+def abstract_pipeline(mesh, make=make_layers, **options):
+    return pipeline.Pipeline(nnx.eval_shape(lambda: make(KEY)), mean_square, mesh, microbatches=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ({"stage": 3}, {"chunks_per_stage": 2}),
+        ({"stage": 2, "x": 2, "y": 2, "axis_type": AxisType.Explicit}, {"specs": {"*/kernel": P(None, ("y", "x"))}}),
+    ],
+)
+def test_every_layout_gets_the_plain_models_values(axes, options):
+    pipe = abstract_pipeline(make_mesh(**axes), **options)
+    concrete = pipeline.Pipeline(make_layers(KEY), mean_square, make_mesh(**axes), microbatches=1, **options)
+    params = pipe.init(make_layers, KEY)
+    expected = concrete.params(), concrete.state()
+    chex.assert_trees_all_close((params, pipe.init_state(make_layers, KEY)), expected, rtol=1e-6)
+    assert all(stack.sharding == pipe.shardings[name] for name, stack in params.items())
+
+
+def test_no_device_ever_holds_the_whole_model():
+    make = functools.partial(make_layers, width=1024, count=22)
+    pipe = abstract_pipeline(make_mesh(stage=8), make)
+    memory = jax.jit(functools.partial(pipe.init, make)).lower(KEY).compile().memory_analysis()
+    matrices = np.array([memory.output_size_in_bytes, memory.temp_size_in_bytes]) / (4 * 1024**2)
+    assert round(matrices[0]) == 3 + 1 + 1  # The fullest stage's slots, the layer that has state, and the tied one.
+    assert matrices[1] < 10  # Of 23.
+
+
+def test_layers_that_differ_from_the_pipelines_are_refused():
+    pipe = abstract_pipeline(make_mesh(stage=2))
+    with pytest.raises(ValueError, match=r"layers/0/kernel is float32\[6, 6\], not float32\[4, 4\]"):
+        pipe.init(functools.partial(make_layers, width=6), KEY)
+    with pytest.raises(ValueError, match=r"layers/5/kernel is float32\[4, 4\], not absent"):
+        pipe.init(lambda key: [*make_layers(key)[:-1], make_layers(key)[0]], KEY)

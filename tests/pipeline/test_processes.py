@@ -1,0 +1,44 @@
+"""Two processes on loopback, each running this file."""
+
+import socket
+import subprocess
+import sys
+
+import jax
+import pytest
+
+
+@pytest.mark.slow
+def test_two_processes_get_the_sequential_models_gradients():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    processes = [subprocess.Popen([sys.executable, __file__, address, str(index)]) for index in range(2)]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def run_process(address, index):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    import toy_models as toys
+    from flax import nnx
+
+    import pipeline
+
+    mesh = toys.make_mesh(stage=2, data=2)
+    assert [{device.process_index for device in stage} for stage in mesh.devices] == [{0}, {1}]
+    abstract = nnx.eval_shape(lambda: nnx.Sequential(*toys.language_model()))
+    pipe = pipeline.Pipeline(abstract.layers, toys.cross_entropy, mesh, microbatches=3)
+    params = pipe.init(toys.language_model, jax.random.key(0))
+    (loss, _), grads = pipe.value_and_grad(params, toys.TOKENS, toys.TARGETS)
+    toys.assert_matches(pipe, loss, grads, toys.language_model_reference())
+
+
+if __name__ == "__main__":
+    run_process(sys.argv[1], int(sys.argv[2]))
