@@ -29,7 +29,7 @@ def flops(jaxpr: Jaxpr) -> int:
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         entries = sum(getattr(var.aval, "size", 0) for var in equation.outvars)
-        shapes = [getattr(var.aval, "shape", ()) for var in equation.invars]
+        shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in equation.invars]
         if bodies := list(jaxprs_in_params(params)):
             total += params.get("length", 1) * sum(map(flops, bodies))
         elif name == "dot_general":

@@ -56,19 +56,21 @@ def map_leaves(
     for index, sharding in enumerate(shardings):
         by_mesh[sharding.mesh].append(index)
     for mesh, indices in by_mesh.items():
-        specs, names = [shardings[i].spec for i in indices], free_axes(mesh)
-        spread = [name for name in mesh.axis_names if name in names and mesh.shape[name] > 1]
-        run = functools.partial(_map_blocks, fn, [rules[i] for i in indices], specs, spread)
-        if names:
-            run = jax.shard_map(run, mesh=mesh, in_specs=(specs,), out_specs=specs, axis_names=names, check_vma=False)
+        specs = [shardings[i].spec for i in indices]
+        run = functools.partial(_map_blocks, fn, [rules[i] for i in indices], specs, free_axes(mesh))
+        if free_axes(mesh):
+            taken = {"axis_names": free_axes(mesh)} if mesh.manual_axes else {}
+            run = jax.shard_map(run, mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=False, **taken)
         for index, result in zip(indices, run([leaves[i] for i in indices]), strict=True):
             results[index] = result
     return results
 
 
 def _map_blocks(
-    fn: MatrixFn, rules: Sequence[MatrixRule], specs: Sequence[PartitionSpec], mesh_axes: list[str], leaves: list[Leaf]
+    fn: MatrixFn, rules: Sequence[MatrixRule], specs: Sequence[PartitionSpec], free: frozenset[str], leaves: list[Leaf]
 ) -> list[Leaf]:
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh_axes = [name for name in mesh.manual_axes if name in free and mesh.shape[name] > 1]
     stacks, shapes, kinds = [], [], collections.defaultdict(list)
     for index, (leaf, rule, spec) in enumerate(zip(leaves, rules, specs, strict=True)):
         moved = jnp.moveaxis(leaf, rule.axes, range(-len(rule.axes), 0))
@@ -108,10 +110,10 @@ class _Work:
         queue, size = collections.deque[_Rows](), kind.batch_size
         for leaf in leaves:
             count = len(self.stacks[leaf])
-            looped = count // kind.team.size * kind.team.size if count > size else 0
+            looped = count // size * size if count > size else 0
             if looped:
                 stack = self._after_previous(self.stacks[leaf])
-                self.stacks[leaf] = self._previous = map_in_steps(run, stack, size, unit=kind.team.size)
+                self.stacks[leaf] = self._previous = map_in_steps(run, stack, size)
             if looped < count:
                 queue.append(_Rows(leaf, looped, count))
         total = sum(rows.stop - rows.start for rows in queue) // kind.team.size * kind.team.size

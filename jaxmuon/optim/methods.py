@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxmuon.optim.iteration import Iteration
 from jaxmuon.optim.loops import map_in_steps
-from jaxmuon.optim.newton_schulz import NewtonSchulz, gram_is_safe, step_rows
+from jaxmuon.optim.newton_schulz import NewtonSchulz, is_safe, step_rows
 
 Matrices = Float[Array, "*batch rows cols"]
 
@@ -38,7 +38,7 @@ PLATFORMS = {
     "default": Platform(jnp.bfloat16, min_block=1024),
 }
 _GRIDS = (2, 4)  # A finer grid would save at most a further 13% of the FLOPs, and compile for longer.
-_MIN_HALF_PRECISION_SIDE = 128  # Rounding errors average out over a side. Below this, they can reach 5%.
+_MIN_HALF_PRECISION_SIDE = 128  # Smaller matrices gain little from it, and their rounding errors average out less.
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))  # Batches of one shape then share one trace.
@@ -54,8 +54,10 @@ def iterate(x: Matrices, settings: NewtonSchulz, on_one_device: bool) -> Matrice
             # A batch axis of one slows the CPU's code by up to a quarter.
             return iteration(stack[0])[None] if len(stack) == 1 else iteration(stack)
 
-        limit = platform.step_bytes // (4 * math.prod(x.shape[-2:]))
-        return map_in_steps(step, x.reshape(-1, *x.shape[-2:]), limit).reshape(x.shape)
+        stack = x.reshape(-1, *x.shape[-2:])
+        limit = max(platform.step_bytes // (4 * math.prod(x.shape[-2:])), 1)
+        size = next(size for size in range(limit, 0, -1) if len(stack) % size == 0)
+        return map_in_steps(step, stack, size).reshape(x.shape)
 
     branches = {name: functools.partial(run, platform) for name, platform in PLATFORMS.items()}
     return jax.lax.platform_dependent(x, **branches)
@@ -64,18 +66,17 @@ def iterate(x: Matrices, settings: NewtonSchulz, on_one_device: bool) -> Matrice
 def choose(settings: NewtonSchulz, platform: Platform, shape: tuple[int, ...], may_slice: bool = True) -> Iteration:
     """The cheapest safe way that `settings` allow, for matrices of one shape."""
     short, long = sorted(shape)
-    is_large = short >= _MIN_HALF_PRECISION_SIDE
-    dtype = jnp.dtype(settings.dtype or platform.dtype)
-    if settings.dtype is None and not (is_large and (settings.method != "gram" or gram_is_safe(settings, dtype))):
-        dtype = jnp.dtype(jnp.float32)
 
+    def is_tested(dtype: DTypeLike) -> bool:
+        return is_safe(settings, dtype) and (short >= _MIN_HALF_PRECISION_SIDE or jnp.dtype(dtype) == jnp.float32)
+
+    dtype = jnp.dtype(settings.dtype or (platform.dtype if is_tested(platform.dtype) else jnp.float32))
     blocks, use_gram = 1, settings.method == "gram"
     if settings.method == "auto":
         blocks = max((side for side in _GRIDS if may_slice and short >= side * platform.min_block), default=1)
         # A step on the Gram matrix saves a symmetric and a full product with X, and adds three symmetric n x n ones.
         share = (blocks + 1) / (2 * blocks)
-        is_cheaper = long * (1 + share) > 3 * share * short
-        use_gram = is_cheaper and gram_is_safe(settings, dtype) and (is_large or dtype == jnp.float32)
+        use_gram = long * (1 + share) > 3 * share * short and is_tested(dtype)
 
     # Rounding gives the Gram matrix negative eigenvalues, which grow at every step. Recomputing it from X bounds them.
     rows = step_rows(settings)

@@ -40,6 +40,7 @@ class MuonDirection:
     def __post_init__(self) -> None:
         check_number("momentum", self.momentum, below=1)
         check_number("scale", self.scale)
+        check_number("nesterov", self.nesterov)
         if self.scaling not in _GAINS:
             raise ValueError(f"scaling must be one of {[*_GAINS]}, but is {self.scaling!r}.")
         if not isinstance(self.newton_schulz, NewtonSchulz):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 from collections.abc import Sequence
 from typing import Literal
 
@@ -42,8 +43,9 @@ _PRESETS: dict[str, tuple[Row, ...]] = {
     ),
     "deepseekv4": (_SIMPLE,) * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
-# The presets whose largest singular value is tested to stay within 5% of the exact one under the Gram iteration.
-_SAFE_FOR_GRAM = {"float16": [*_PRESETS], "bfloat16": ["simple", "deepseekv4"]}
+# The presets whose largest singular value is tested to stay within 5% of the exact one, under either method.
+_SAFE_PRESETS = {"float16": [*_PRESETS], "bfloat16": ["simple", "deepseekv4"]}
+_DTYPES = ("float32", *_SAFE_PRESETS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,8 +57,8 @@ class NewtonSchulz:
         coefficients: Rows (a, b, c), used in a cycle, or a preset: `simple`, `quintic`, `polar_express`, `aol` or
             `deepseekv4`.
         eps: A floor under the Frobenius norm by which the input is divided.
-        dtype: The dtype of the products' operands: float32, bfloat16 or float16. None is float32 on CPU and for small
-            matrices, and otherwise float16 on NVIDIA GPUs and bfloat16 elsewhere.
+        dtype: The dtype of the products' operands: float32, bfloat16 or float16. None is the fastest that is safe
+            for the coefficients and the shape: float32 on CPU, and mostly float16 on NVIDIA GPUs and bfloat16 on TPUs.
         method: `standard`; `gram`, which evaluates the same polynomial mostly on the matrix's short side; or `auto`,
             which takes the cheaper safe one for each shape, and skips the mirrored blocks of large symmetric products.
     """
@@ -69,18 +71,19 @@ class NewtonSchulz:
 
     def __post_init__(self) -> None:
         check_number("eps", self.eps, allow_zero=False)
-        if not isinstance(self.steps, int) or self.steps < 1:
+        if not isinstance(self.steps, numbers.Integral) or self.steps < 1:
             raise ValueError(f"steps must be a positive integer, but is {self.steps!r}.")
         if self.method not in ("auto", "standard", "gram"):
             raise ValueError(f"method must be 'auto', 'standard' or 'gram', but is {self.method!r}.")
-        if self.dtype is not None and jnp.dtype(self.dtype).name not in ("float32", *_SAFE_FOR_GRAM):
-            raise ValueError(f"dtype must be float32, bfloat16 or float16, but is {self.dtype}.")
+        if self.dtype not in (None, *_DTYPES, *map(jnp.dtype, _DTYPES)):
+            raise ValueError(f"dtype must be one of {_DTYPES}, but is {self.dtype!r}.")
         table = np.array(_table(self.coefficients), object)
         if table.shape[1:] != (3,) or not table.size or not np.isfinite(table.astype(float)).all():
             raise ValueError(f"coefficients must be rows (a, b, c) or in {[*_PRESETS]}, not {self.coefficients!r}.")
-        if not isinstance(self.coefficients, str):  # As tuples, so that the settings can key a compilation.
+        object.__setattr__(self, "eps", float(self.eps))  # Plain values, so that the settings can key a compilation.
+        if not isinstance(self.coefficients, str):
             object.__setattr__(self, "coefficients", tuple(tuple(map(float, row)) for row in table))
-        if self.method == "gram" and self.dtype is not None and not gram_is_safe(self, self.dtype):
+        if self.method == "gram" and self.dtype is not None and not is_safe(self, self.dtype):
             raise ValueError(
                 f"method 'gram' can diverge in {jnp.dtype(self.dtype)} with the coefficients {self.coefficients!r}. "
                 "Use dtype float32, or method 'auto'."
@@ -91,8 +94,8 @@ def step_rows(settings: NewtonSchulz) -> tuple[Row, ...]:
     return tuple(itertools.islice(itertools.cycle(_table(settings.coefficients)), settings.steps))
 
 
-def gram_is_safe(settings: NewtonSchulz, dtype: DTypeLike) -> bool:
-    return jnp.dtype(dtype) == jnp.float32 or settings.coefficients in _SAFE_FOR_GRAM[jnp.dtype(dtype).name]
+def is_safe(settings: NewtonSchulz, dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) == jnp.float32 or settings.coefficients in _SAFE_PRESETS[jnp.dtype(dtype).name]
 
 
 def _table(coefficients: str | Sequence[Row]) -> Sequence[Row]:

@@ -29,8 +29,9 @@ def global_norm(grads: optax.Updates, ties: Ties | None = None, *, mask: PerPara
     weights = wide if ties is None else deduplicate(wide, ties)
     masks = resolve_factors("mask", mask, weights)
     counted = jax.tree.leaves(jax.tree.map(lambda leaf, counts: jnp.where(counts, jnp.abs(leaf), 0), weights, masks))
-    norm = _norm(counted)
-    return jnp.where(jnp.isinf(norm), _norm([leaf * _SHRINK for leaf in counted]) / _SHRINK, norm)
+    plain, shrunk = _sum_of_squares(counted), _sum_of_squares([leaf * _SHRINK for leaf in counted])
+    # Choosing before the root keeps the derivative finite, since `shrunk` is usually 0.
+    return jnp.sqrt(jnp.where(jnp.isinf(plain), shrunk, plain)) / jnp.where(jnp.isinf(plain), _SHRINK, 1)
 
 
 def clip_by_global_norm(
@@ -51,12 +52,12 @@ def clip_by_global_norm(
     return optax.GradientTransformation(init, update)
 
 
-def _norm(leaves: list[Array]) -> Float[Array, ""]:
+def _sum_of_squares(leaves: list[Array]) -> Float[Array, ""]:
     by_axes: dict[tuple[str, ...], Array] = {}
     for leaf in leaves:
         axes = varying_axes(leaf)
         by_axes[axes] = by_axes.get(axes, 0) + jnp.sum(leaf**2)
-    return jnp.sqrt(sum((jax.lax.psum(total, axes) for axes, total in by_axes.items()), jnp.float32(0)))
+    return jnp.asarray(sum(jax.lax.psum(total, axes) for axes, total in by_axes.items()), jnp.float32)
 
 
 def _widen(leaf: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -48,8 +49,10 @@ def resolve(option: PerParameter, params: PyTree) -> PyTree:
 
 def resolve_argument(name: str, option: PerParameter, params: PyTree, default: Any) -> PyTree:
     """`resolve` for an argument whose name and default are known."""
-    if callable(option) and jax.tree_util.all_leaves([option]):
-        option = option(params)
+    if option is None:
+        option = by_path({})
+    elif callable(option) and jax.tree_util.all_leaves([option]):
+        option = _call(name, option, params)
     shapes = {path: jnp.shape(leaf) for path, leaf in leaves_by_path(params).items()}
     if not shapes:
         return params  # `optax.tree_map_params` calls `init` on a placeholder.
@@ -88,6 +91,17 @@ def resolve_factors(name: str, factors: PerParameter, params: PyTree) -> PyTree:
     return map_with_path(over_leading_axes, params, resolve_argument(name, factors, params, default=1.0))
 
 
+def _call(name: str, option: Any, params: PyTree) -> PyTree:
+    if isinstance(option, type):
+        raise ValueError(f"{name} is the class {option.__name__}. Write {option.__name__}().")
+    try:
+        return option(params)
+    except TypeError as error:
+        raise ValueError(
+            f"{name} is a function, but does not take the parameters. For ratios by step, use Scheduled(fn)."
+        ) from error
+
+
 def _match_globs(name: str, option: ByPath, paths: Collection[str], hidden: set[str]) -> dict[str, Any]:
     values = {}
     for glob, value in option.globs:
@@ -98,6 +112,8 @@ def _match_globs(name: str, option: ByPath, paths: Collection[str], hidden: set[
                 f"{name} has the glob {glob!r}, which matches no parameter. "
                 f"The closest that does is {closest(glob, {*modules, *paths})!r}."
             )
+        if matches and not hidden and glob != "*" and values.keys() >= {*matches}:
+            warnings.warn(f"{name} has the glob {glob!r}, but earlier ones take all that it matches.", stacklevel=2)
         values = dict.fromkeys(matches, np.asarray(value) if isinstance(value, list | tuple) else value) | values
     return values
 

@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from jaxmuon.optim.checks import is_traced
 from jaxmuon.optim.lr_ratio import resolve_ratios
-from jaxmuon.optim.options import PerParameter, by_path, resolve_argument, resolve_factors
+from jaxmuon.optim.options import PerParameter, resolve_argument, resolve_factors
 from jaxmuon.optim.paths import map_with_path
 from jaxmuon.optim.routing import AUTO_RULES
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
-from jaxmuon.optim.sharding import varying_axes
+from jaxmuon.optim.sharding import cuts_evenly, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +62,11 @@ def resolve_shardings(shardings: PerParameter, params: PyTree) -> PyTree:
             return None
         if not isinstance(sharding, NamedSharding):
             raise ValueError(f"shardings of {path} must be a NamedSharding(mesh, spec), but is {sharding!r}.")
-        if len(sharding.spec) > jnp.ndim(param):
-            raise ValueError(f"shardings of {path} is {sharding.spec}, but the shape is {jnp.shape(param)}.")
+        if not cuts_evenly(sharding, jnp.shape(param)):
+            raise ValueError(f"shardings of {path} is {sharding.spec}, which does not cut {jnp.shape(param)} evenly.")
         return sharding
 
-    given = by_path({}) if shardings is None else shardings
-    return map_with_path(named, params, resolve_argument("shardings", given, params, default=None))
+    return map_with_path(named, params, resolve_argument("shardings", shardings, params, default=None))
 
 
 def check_leaf(path: str, rule: Any, leaf: Array) -> None:

@@ -12,12 +12,12 @@ Shapes = Mapping[str, tuple[int, ...]]
 # Slashes keep "head" from matching MultiHeadDotProductAttention.
 _USUAL_EXCLUDES = ("embed", "/wte/", "/wpe/", "/head/", "lm_head", "/classifier/", "logits", "router")
 _FLAX_NON_MATRICES = ("embedding", "scale", "bias")
-_FLAX_ATTENTION_RULES = {
-    "query/kernel": Muon(in_axes=-3, out_axes=(-2, -1)),
-    "key/kernel": Muon(in_axes=-3, out_axes=(-2, -1)),
-    "value/kernel": Muon(in_axes=-3, out_axes=(-2, -1)),
-    "out/kernel": Muon(in_axes=(-3, -2), out_axes=-1),
-}
+_ATTENTION_NAMES = (
+    ("query", "key", "value", "out"),
+    ("q_proj", "k_proj", "v_proj", "o_proj"),
+    ("q_proj", "k_proj", "v_proj", "out_proj"),
+)
+_INTO_HEADS, _FROM_HEADS = Muon(in_axes=-3, out_axes=(-2, -1)), Muon(in_axes=(-3, -2), out_axes=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AutoRules:
         is_excluded = any(text.lower() in f"/{path.lower()}/" for text in self.exclude)
         if rank < 2 or is_excluded or posixpath.basename(path) in _FLAX_NON_MATRICES:
             return AdamW()
-        if rule := _flax_attention_rule(path, shapes):
+        if rule := _attention_rule(path, shapes):
             return rule
         if rank > 3 or (rank == 3 and not _is_stack(path, shapes)):
             raise _unknown_axes(path, shapes)
@@ -49,25 +49,31 @@ def auto_rules(exclude: Sequence[str] = _USUAL_EXCLUDES) -> AutoRules:
         exclude: Strings to look for in `/path/`, in any letter case. By default, the usual names of embeddings,
             heads and routers.
     """
-    return AutoRules((exclude,) if isinstance(exclude, str) else tuple(exclude))
+    strings = (exclude,) if isinstance(exclude, str) else exclude
+    if not isinstance(strings, list | tuple | set | frozenset) or not all(isinstance(text, str) for text in strings):
+        raise ValueError("exclude must be a list of strings. As an option, write auto_rules() with its parentheses.")
+    return AutoRules(tuple(strings))
 
 
 AUTO_RULES = auto_rules()
 
 
-def _flax_attention_rule(path: str, shapes: Shapes) -> Muon | None:
-    name = "/".join(path.split("/")[-2:])
-    if name not in _FLAX_ATTENTION_RULES or len(shapes[path]) < 3:
+def _attention_rule(path: str, shapes: Shapes) -> Muon | None:
+    """For the kernel of a `DenseGeneral` that has an axis for heads."""
+    layer = posixpath.basename(posixpath.dirname(path))
+    if not path.endswith("/kernel") or len(shapes[path]) < 3:
         return None
-    module = path.removesuffix(name)
-    if not re.search(r"MultiHead(DotProduct)?Attention_\d+/$", module):
-        # Scanned dense layers may have the same names, but share no (heads, head size) pair between query and out.
-        query, out = shapes.get(f"{module}query/kernel", ()), shapes.get(f"{module}out/kernel", ())
-        if len(query) < 3 or query[-2:] != out[-3:-1]:
-            return None
-        if len(query) == 3 and query[0] == query[1]:  # As many heads, or as many layers, as features.
-            raise _unknown_axes(path, shapes)
-    return _FLAX_ATTENTION_RULES[name]
+    module = path.removesuffix(f"{layer}/kernel")
+    for names in (names for names in _ATTENTION_NAMES if layer in names):
+        if not re.search(r"MultiHead(DotProduct)?Attention_\d+/$", module):
+            # Scanned dense layers may have the same names, but share no (heads, head size) between query and out.
+            query, out = (shapes.get(f"{module}{name}/kernel", ()) for name in (names[0], names[-1]))
+            if len(query) < 3 or query[-2:] != out[-3:-1]:
+                continue
+            if len(query) == 3 and query[0] == query[1]:  # As many heads, or as many layers, as features.
+                raise _unknown_axes(path, shapes)
+        return _FROM_HEADS if layer == names[-1] else _INTO_HEADS
+    return None
 
 
 def _is_stack(path: str, shapes: Shapes) -> bool:

@@ -71,6 +71,10 @@ class MatrixRule(Rule):
     split: Split | None = None
     hyperball: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.split, Split | None):
+            raise ValueError(f"split must be a Split(axis, sizes), but is {self.split!r}.")
+
     @property
     def axes(self) -> tuple[int, ...]:
         return as_tuple(self.in_axes) + as_tuple(self.out_axes)

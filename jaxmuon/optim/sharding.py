@@ -1,5 +1,6 @@
 """What the optimizer needs to know of how an array is spread over devices."""
 
+import math
 from collections.abc import Callable, Collection
 
 import jax
@@ -20,6 +21,14 @@ def free_axes(mesh: Mesh | AbstractMesh) -> frozenset[str]:
     return frozenset(mesh.axis_names) - {*mesh.manual_axes}
 
 
+def cuts_evenly(sharding: NamedSharding, shape: tuple[int, ...]) -> bool:
+    spec = tuple(sharding.spec)
+    if len(spec) > len(shape) or PartitionSpec.UNCONSTRAINED in spec:
+        return False
+    parts = (math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec)
+    return not any(size % count for size, count in zip(shape, parts, strict=False))
+
+
 def known_sharding(x: Array, given: NamedSharding | None) -> NamedSharding | None:
     """How `x` lies on its devices, if its type or the caller says so. Without a mesh, it is on one device."""
     typed = jax.typeof(x).sharding
@@ -32,7 +41,9 @@ def shard_like(x: Array, other: Array) -> Array:
     """Matches `other` on Explicit mesh axes, where JAX never reshards unasked."""
     sharding = jax.typeof(other).sharding
     needed = any(sharding.spec) or any(jax.typeof(x).sharding.spec)
-    return jax.sharding.reshard(x, sharding) if needed and not sharding.mesh.empty else x
+    if not needed or sharding.mesh.empty:
+        return x
+    return jax.sharding.reshard(x, sharding) if is_traced(x) or is_traced(other) else jax.device_put(x, other.sharding)
 
 
 def constrain_tree(tree: PyTree, shardings: PyTree) -> PyTree:
@@ -41,7 +52,7 @@ def constrain_tree(tree: PyTree, shardings: PyTree) -> PyTree:
     def constrain(sharding: NamedSharding | None, x: Array) -> Array:
         if sharding is None or not (auto := sharding.mesh.auto_axes):
             return x
-        if not is_traced(x):
+        if not is_traced(x) and isinstance(sharding.mesh, Mesh):
             return jax.device_put(x, sharding)
         spec = (tuple(name for name in jax.tree.leaves(names) if name in auto) or None for names in sharding.spec)
         return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*spec)))

@@ -102,7 +102,7 @@ def _copies(tree: PyTree, ties: Ties) -> dict[str, list[Array]]:
                 raise ValueError(f"Ties names {path}, which is no leaf. The closest is {closest(path, leaves)}.")
         owner, *others = copies = [_orient(jnp.asarray(leaves[_path(copy)]), copy) for copy in group]
         for name, copy in zip(group[1:], others, strict=True):
-            if (copy.shape, varying_axes(copy)) != (owner.shape, varying_axes(owner)):
+            if (copy.shape, copy.dtype, varying_axes(copy)) != (owner.shape, owner.dtype, varying_axes(owner)):
                 raise ValueError(f"Ties joins {group[0]}, {jax.typeof(owner)}, and {name}, {jax.typeof(copy)}.")
         weights[_path(group[0])] = [shard_like(copy, owner) for copy in copies]
     return weights

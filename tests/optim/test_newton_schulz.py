@@ -33,11 +33,13 @@ def jitted(**settings):
 
 @functools.cache
 def hard_inputs(rows, cols):
-    """Rank 1, rank 8, and spectra that decay geometrically and as a power, twice each."""
+    """Rank 1, rank 8, and spectra that decay geometrically and as a power, and rank 1 with heavy tails."""
     rng, index = np.random.default_rng(0), np.arange(rows)
-    spectra = np.array([index < 1, index < 8, 0.5**index, 0.9**index, (index + 1.0) ** -2] * 2)
+    spectra = np.array([index < 1, index < 8, 0.5**index, 0.9**index, (index + 1.0) ** -2])
     u, v = (np.linalg.qr(rng.normal(size=(len(spectra), side, rows)))[0] for side in (rows, cols))
-    return np.float32(u * spectra[:, None] @ v.mT)
+    lefts = [index < 1, rng.normal(size=rows) ** 3, rng.normal(size=rows) * np.where(index, 1, 30)]
+    outer = [np.outer(left, right) for left in lefts for right in (rng.normal(size=cols), rng.normal(size=cols) ** 3)]
+    return np.float32([*(u * spectra[:, None] @ v.mT), *outer])
 
 
 @pytest.mark.parametrize("method", ["standard", "gram"])
@@ -61,15 +63,27 @@ def test_block_symmetric_products_give_the_exact_polynomial_on_sides_that_do_not
 def test_no_choice_of_auto_lifts_the_largest_singular_value_by_5_percent(platform, preset, steps):
     settings = NewtonSchulz(coefficients=preset, steps=steps)
     # The smallest side that gets half precision is the hardest. Blocks this small stand in for large ones.
-    for shape, blocks in [((128, 128), 1), ((128, 512), 1), ((128, 512), 4)]:
+    for shape, blocks in [((128, 128), 1), ((128, 384), 1), ((130, 512), 4)]:
         iteration = dataclasses.replace(choose(settings, PLATFORMS[platform], shape), blocks=blocks)
-        assert iteration.dtype == PLATFORMS[platform].dtype
         x = hard_inputs(*shape)
         got, exact = (
             np.linalg.norm(result, 2, axis=(1, 2))
             for result in (jax.jit(iteration)(x), through_singular_values(x, step_rows(settings)))
         )
         assert np.all(got < 1.05 * exact), (shape, blocks, got / exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "default"])
+@pytest.mark.parametrize(("preset", "steps"), PRESET_STEPS)
+def test_equal_entries_all_round_the_same_way_and_still_end_in_the_band(platform, preset, steps):
+    settings = NewtonSchulz(coefficients=preset, steps=steps)
+    x = np.float32([np.outer(np.ones(128), np.arange(256) < width) for width in range(128, 256, 3)])
+    got = jax.jit(choose(settings, PLATFORMS[platform], (128, 256)))(x)
+    band = np.linspace(0, 1, 10_001)
+    for a, b, c in step_rows(settings):
+        band = a * band + b * band**3 + c * band**5
+    assert np.linalg.norm(got, 2, axis=(1, 2)).max() < 1.05 * np.abs(band).max()
 
 
 @pytest.mark.parametrize(
@@ -79,9 +93,9 @@ def test_no_choice_of_auto_lifts_the_largest_singular_value_by_5_percent(platfor
         ({}, (1024, 1024), "bfloat16", False),
         ({}, (64, 4096), "float32", True),
         ({"dtype": jnp.bfloat16}, (64, 4096), "bfloat16", False),
-        ({"coefficients": "polar_express"}, (1024, 4096), "bfloat16", False),
+        ({"coefficients": "polar_express", "dtype": "bfloat16"}, (1024, 4096), "bfloat16", False),
         ({"coefficients": SIMPLE, "dtype": jnp.float16}, (1024, 4096), "float16", False),
-        ({"coefficients": "polar_express", "method": "gram"}, (1024, 4096), "float32", True),
+        ({"coefficients": "polar_express"}, (1024, 4096), "float32", True),
     ],
 )
 def test_half_precision_meets_the_gram_iteration_only_where_that_is_tested(settings, shape, dtype, gram):

@@ -150,3 +150,34 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
 print(*{"flax", "pipeline", "jaxmuon.models", "jaxmuon.training"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("make_options", "message"),
+    [
+        (lambda: {"rules": jaxmuon.auto_rules}, r"auto_rules\(\) with its parentheses"),
+        (lambda: {"rules": Muon}, r"Write Muon\(\)"),
+        (lambda: {"rules": Muon(split=2)}, "split must be a Split"),
+        (lambda: {"lr_ratio": lambda step: step / 10}, "use Scheduled"),
+        (lambda: {"nesterov": "false"}, "nesterov must be"),
+        (lambda: {"newton_schulz": NewtonSchulz(dtype="bf16")}, "dtype must be"),
+    ],
+)
+def test_slips_of_the_pen_are_named(make_options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxmuon.muon(0.1, **make_options()).init({"dense": {"kernel": np.ones((4, 8), "f")}})
+
+
+def test_a_glob_that_wins_no_leaf_warns():
+    with pytest.warns(UserWarning, match=r"'layers/10\*', but earlier ones take all"):
+        assert jaxmuon.resolve(by_path({"layers/1*": 2, "layers/10*": 3}), {"layers": {"10": 0}})["layers"]["10"] == 2
+
+
+@pytest.mark.parametrize(
+    ("query", "out", "rules"),
+    [((8, 2, 4), (2, 4, 8), [Muon((-3, -2), -1), Muon(-3, (-2, -1))]), ((3, 8, 8), (3, 8, 8), [Muon(), Muon()])],
+    ids=["heads", "scanned"],
+)
+def test_projections_without_a_bias_get_their_true_axes(query, out, rules):
+    params = {"q_proj": {"kernel": np.ones(query)}, "o_proj": {"kernel": np.ones(out)}}
+    assert jax.tree.leaves(jaxmuon.resolve(jaxmuon.auto_rules(), params)) == rules

@@ -4,6 +4,7 @@ import contextlib
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -71,6 +72,30 @@ def test_auto_axes_get_that_update_whatever_shardings_says(axis_types, told, one
     chex.assert_trees_all_close(jax.device_get(got), one_device, atol=2e-6)
 
 
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_vmap_may_spread_its_axis_over_the_mesh(axis_types):
+    mesh, grads = make_mesh(axis_types), GRADS["experts"][0]
+    tx = jaxmuon.scale_by_muon(shardings=NamedSharding(mesh, P("y")))
+    spread = jax.vmap(lambda grad: first_step(tx)(grad, grad)[0], spmd_axis_name="x" if axis_types == AUTO else None)
+    with jax.set_mesh(mesh):
+        got = jax.jit(spread)(jax.device_put(grads, P("x", "y")))
+    np.testing.assert_allclose(got, first_step(jaxmuon.scale_by_muon())(grads, grads)[0], atol=2e-6)
+
+
+def test_the_sharded_iteration_has_the_one_device_derivative():
+    derivative = jax.jit(jax.grad(lambda x: jnp.sum(jaxmuon.orthogonalize(x) * PARAMS["rows"])))
+    expected = derivative(GRADS["rows"])
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        np.testing.assert_allclose(derivative(jax.device_put(GRADS["rows"], P("x"))), expected, atol=1e-4)
+
+
+def test_numpy_gradients_meet_explicit_weights_outside_jit(one_device):
+    weight = jax.device_put(PARAMS["rows"], NamedSharding(make_mesh(EXPLICIT), P("x")))
+    np.testing.assert_allclose(
+        first_step(jaxmuon.muon(0.1))(GRADS["rows"], weight)[0], one_device[0]["rows"], atol=2e-6
+    )
+
+
 def test_scale_by_muon_takes_shardings_too():
     sharding, grads = NamedSharding(make_mesh(), P("x")), {"rows": GRADS["rows"]}
     got, state = jax.jit(first_step(jaxmuon.scale_by_muon(shardings=sharding)))(grads, grads)
@@ -84,6 +109,8 @@ def test_shardings_may_be_read_off_arrays_on_one_device_but_are_not_bare_specs()
     assert state.mu["rows"].sharding == params["rows"].sharding
     with pytest.raises(ValueError, match="shardings of rows must be a NamedSharding"):
         jaxmuon.muon(0.1, shardings=P("x")).init(params)
+    with pytest.raises(ValueError, match=r"shardings of odd .* does not cut \(6, 5\) evenly"):
+        jaxmuon.muon(0.1, shardings=NamedSharding(make_mesh(), P("x"))).init({"odd": np.ones((6, 5), "f")})
 
 
 def test_inside_shard_map_whole_matrices_work_and_shards_are_refused(one_device):

@@ -164,3 +164,15 @@ def test_clipping_can_leave_leaves_and_layers_out_of_the_norm(limit, factor):
     tx = jaxmuon.clip_by_global_norm(limit, mask=jaxmuon.by_path({"frozen": False, "layers": [0.5, 0]}))
     updates, _ = jax.jit(tx.update)(grads, tx.init(grads))
     chex.assert_trees_all_close(updates, optax.tree.scale(factor, grads))
+
+
+def test_clipping_has_the_derivative_that_optax_gives():
+    def derivative(clip):
+        return jax.grad(lambda x: clip(1.0).update(x, optax.EmptyState())[0][0])(jnp.array([3.0, 4.0]))
+
+    np.testing.assert_allclose(derivative(jaxmuon.clip_by_global_norm), derivative(optax.clip_by_global_norm), 1e-6)
+
+
+def test_copies_in_different_dtypes_are_refused_since_they_would_drift():
+    with pytest.raises(ValueError, match=r"joins a, float32\[2\], and b, bfloat16\[2\]"):
+        jaxmuon.tied(optax.sgd(1), jaxmuon.Ties([["a", "b"]])).init({"a": jnp.ones(2), "b": jnp.ones(2, jnp.bfloat16)})
