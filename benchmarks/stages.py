@@ -14,7 +14,7 @@ from measuring import interleave, print_header, print_row, quartiles_ms, tempora
 
 import pipeline
 
-WIDTH, TOKENS, LAYERS = 256, 256, 8
+WIDTH, TOKENS, LAYERS = 128, 512, 8
 
 
 class Block(nnx.Module):
@@ -39,6 +39,7 @@ def scanned_gpipe(mesh: Mesh) -> Callable[..., Any]:
     stages = mesh.size
 
     def loss(params: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
+        batch = batch.reshape(-1, TOKENS, WIDTH)
         stage, weights = jax.lax.axis_index("stage"), (params["stack0/up/kernel"][0], params["stack0/down/kernel"][0])
 
         def tick(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -61,7 +62,7 @@ def make_pipeline(mesh: Mesh, layers: int, **options: Any) -> pipeline.Pipeline:
 
 
 def report_steps(mesh: Mesh, microbatches: int) -> None:
-    batch = jax.random.normal(jax.random.key(0), (microbatches, TOKENS, WIDTH))
+    batch = jax.random.normal(jax.random.key(0), (microbatches * TOKENS, WIDTH))
     params = make_pipeline(mesh, LAYERS, microbatches=1).params()
     steps = {"jax.grad of a GPipe loop": jax.jit(scanned_gpipe(mesh)).lower(params, batch).compile()}
     for name, policy in {"1F1B": None, "1F1B, saving products": jax.checkpoint_policies.dots_saveable}.items():
@@ -81,7 +82,7 @@ def report_steps(mesh: Mesh, microbatches: int) -> None:
 
 def compile_seconds(mesh: Mesh, layers: int) -> float:
     pipe = make_pipeline(mesh, layers, microbatches=16)
-    params, batch = pipe.params(), jnp.zeros((16, TOKENS, WIDTH))
+    params, batch = jax.block_until_ready((pipe.params(), jnp.zeros((16 * TOKENS, WIDTH))))
     jax.clear_caches()
     start = time.perf_counter()
     jax.jit(pipe.value_and_grad).lower(params, batch, None).compile()

@@ -11,6 +11,7 @@ from pipeline.layout import Costs
 from pipeline.schedule import IDLE, Schedule
 
 _WIDTH, _ROW, _MARGIN = 900, 26, 64  # Pixels.
+_COLOURS = "dodgerblue", "darkorange"
 
 
 def summary(plan: Plan, costs: Costs, idle_fraction: float) -> str:
@@ -52,10 +53,10 @@ def schedule_svg(schedule: Schedule, chunk_costs: Costs) -> str:
         if chunk == IDLE:
             continue
         x = _MARGIN + scale * (tick_starts[tick] + durations[tick, stage, :direction].sum())
-        lightness = 85 - 30 * (chunk // schedule.stages) / (len(chunk_costs) // schedule.stages)
+        opacity = 0.35 + 0.6 * (chunk - stage) / len(chunk_costs)
         parts.append(
             f'<rect x="{x:.1f}" y="{stage * _ROW}" width="{scale * duration:.1f}" height="{_ROW}" stroke="white" '
-            f'fill="hsl({(210, 30)[direction]}, 80%, {lightness:.0f}%)"/>'
+            f'fill="{_COLOURS[direction]}" fill-opacity="{opacity:.2f}"/>'
         )
         if scale * duration > 7 * len(str(microbatch)):
             parts.append(_text(x + scale * duration / 2, stage, str(microbatch)))
