@@ -37,7 +37,7 @@ tokens = np.random.default_rng(0).integers(VOCAB, size=(16, 8))
 targets = (5 * tokens + 1) % VOCAB
 
 # The layers are abstract, and `init` draws each weight on the stage that holds it.
-layers = nnx.eval_shape(lambda: make_layers(jax.random.key(0)))
+layers = pipeline.abstract_layers(make_layers, jax.random.key(0))
 mesh = jax.make_mesh((4,), ("stage",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
 costs = pipeline.layer_costs(layers, tokens)
 pipe = pipeline.Pipeline(layers, loss_fn, mesh, microbatches=8, chunks_per_stage=2, layout="balanced", costs=costs)

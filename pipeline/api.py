@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 from pipeline import reports
 from pipeline.executor import Executor, Plan
 from pipeline.initialize import initialize
-from pipeline.layers import Layers, Role, take_apart
+from pipeline.layers import Layers, Role, hold_as_jax_arrays, take_apart
 from pipeline.layout import Layout, resolve_costs, resolve_layout
 from pipeline.ops import LossFn, vary
 from pipeline.schedule import make_schedule
@@ -31,7 +31,7 @@ class Pipeline:
 
     Args:
         layers: NNX modules or plain functions of one pytree, as a list or as an ordered mapping from path to layer.
-            They may be abstract, from `nnx.eval_shape`.
+            They may be abstract, from `abstract_layers`.
         loss_fn: Maps the last layer's output and the targets of a microbatch to a scalar.
         mesh: Has an axis `"stage"`.
         microbatches: How many parts each device's share of the batch is cut into.
@@ -78,6 +78,8 @@ class Pipeline:
         if policy is not None and not callable(policy):
             raise ValueError(f"policy must be a function, such as one of jax.checkpoint_policies, but is {policy!r}.")
         parts, stages = take_apart(layers), mesh.shape[STAGE]
+        hold_as_jax_arrays(parts)
+        self._order = [layer.name for layer in parts]
         self._costs = resolve_costs(costs, parts)
         self._layout = resolve_layout(layout, self._costs, stages * chunks_per_stage)
         chunks = [chunk for chunk, count in enumerate(self._layout) for _ in range(count)]
@@ -123,11 +125,11 @@ class Pipeline:
 
         `make_layers` must build the layers that this pipeline was made from, which may have been abstract.
         """
-        return initialize(self._storage, Role.PARAM, make_layers, key)
+        return initialize(self._storage, self._order, Role.PARAM, make_layers, key)
 
     def init_state(self, make_layers: Callable[[Any], Layers], key: Key[Array, ""]) -> Stacked:
         """Like `init`, for `state()`."""
-        return initialize(self._storage, Role.STATE, make_layers, key)
+        return initialize(self._storage, self._order, Role.STATE, make_layers, key)
 
     def params(self) -> Stacked:
         """The layers' parameters: `[stage, slot, ...]` stacks of like layers, padded with zeros, and tied weights."""

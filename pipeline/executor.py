@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from pipeline.layers import Layer
-from pipeline.ops import LossFn, Op, differentiate, floats, trace_ops, vary
+from pipeline.ops import LossFn, Op, differentiate, floats, naming, trace_ops, vary
 from pipeline.schedule import Schedule
 from pipeline.storage import STAGE, Stacked, Storage
 
@@ -117,13 +117,14 @@ class Executor:
         direction = -1 if reverse else 1
 
         def run_round(carry: _Carry, runs: Int[Array, "ops 2"]) -> tuple[_Carry, None]:
-            for number in range(len(self.ops))[::direction]:
+            for number, op in list(enumerate(self.ops))[::direction]:
                 start, stop = runs[number]
 
                 def body(i: Index, carry: _Carry, number: int = number, end: Index = start + stop - 1) -> _Carry:
                     return step(number, end - i if reverse else i, microbatch, carry)
 
-                carry = jax.lax.fori_loop(start, stop, body, carry)
+                with naming(self.plan.layers[op.layers[0]]):
+                    carry = jax.lax.fori_loop(start, stop, body, carry)
             return carry, None
 
         return jax.lax.scan(run_round, carry, jnp.asarray(self.runs)[chunk], reverse=reverse)[0]

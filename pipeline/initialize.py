@@ -1,11 +1,12 @@
 """Draws a model's variables on the devices that hold them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
@@ -13,13 +14,35 @@ from pipeline.layers import Layers, Role, take_apart
 from pipeline.storage import STAGE, Stacked, Storage
 
 
-def initialize(storage: Storage, role: Role, make_layers: Callable[[Any], Layers], key: Any) -> Stacked:
+def abstract_layers(make_layers: Callable[[Any], Layers], key: Any) -> Layers:
+    """`make_layers(key)` with shapes for values. Unlike `nnx.eval_shape`, it keeps functions and a dict's order."""
+    names: list[str] = []
+
+    def make_module(key: Any) -> nnx.Sequential:
+        layers = make_layers(key)
+        names.extend(layers if isinstance(layers, Mapping) else ())
+        return nnx.Sequential(*(layers.values() if isinstance(layers, Mapping) else layers))
+
+    layers = list(nnx.eval_shape(make_module, key).layers)
+    return dict(zip(names, layers, strict=True)) if names else layers
+
+
+def initialize(
+    storage: Storage, order: Sequence[str], role: Role, make_layers: Callable[[Any], Layers], key: Any
+) -> Stacked:
     """Each stage runs all of `make_layers`, keeping only its own variables, so the compiler drops the others."""
     stacks = storage.abstract(role)
 
     @jax.jit  # So that the stages share one trace.
     def make_values(key: Any) -> dict[str, Array]:
-        made = (variable for layer in take_apart(make_layers(key)) for variable in layer.variables.values())
+        with nnx.use_eager_sharding(False):  # `specs` places the variables, whatever their annotations say.
+            layers = take_apart(make_layers(key))
+        if (names := [layer.name for layer in layers]) != [*order]:
+            raise ValueError(
+                f"make_layers makes the layers {names}, but the pipeline runs {order}. "
+                "nnx.eval_shape sorts a dict's keys, and pipeline.abstract_layers does not."
+            )
+        made = (variable for layer in layers for variable in layer.variables.values())
         values = {variable.path: variable.value for variable in made if variable.role is role}
         _check_same_model(values, {path: variable.value for path, variable in storage.with_role(role).items()})
         return {path: _own_shard(value, storage.specs[path]) for path, value in values.items()}

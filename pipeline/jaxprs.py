@@ -24,14 +24,14 @@ def constants(closed_jaxpr: Any) -> Iterator[Any]:
 
 
 def flops(jaxpr: Jaxpr) -> int:
-    """Two for each multiply-add of a product, and one for each entry of other results. A `while` counts once."""
+    """Two for each multiply-add of a product, and one for each entry of other results. Of branches, the dearest."""
     total = 0
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         entries = sum(getattr(var.aval, "size", 0) for var in equation.outvars)
         shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in equation.invars]
         if bodies := list(jaxprs_in_params(params)):
-            total += params.get("length", 1) * sum(map(flops, bodies))
+            total += params.get("length", 1) * max(map(flops, bodies))
         elif name == "dot_general":
             total += 2 * entries * math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
         elif name == "conv_general_dilated":

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 from jaxtyping import Array, Key, PyTree
 
 from pipeline.jaxprs import forwarded_inputs, reached_outputs
@@ -135,6 +135,13 @@ def take_apart(layers: Layers) -> list[Layer]:
     return result
 
 
+def hold_as_jax_arrays(layers: Sequence[Layer]) -> None:
+    """Converts parameters in place. Only then does a function that closes over one show it when traced."""
+    for variable in (variable for layer in layers for variable in layer.variables.values()):
+        if variable.role is Role.PARAM and not isinstance(variable.value, jax.Array | jax.ShapeDtypeStruct):
+            variable.box.set_value(jnp.asarray(variable.value))
+
+
 def join(keys: Sequence[object]) -> str:
     return "/".join(map(str, keys))
 
@@ -142,6 +149,8 @@ def join(keys: Sequence[object]) -> str:
 def _as_module(name: str, layer: Any) -> nnx.Module:
     if not callable(layer):
         raise ValueError(f"Layer {name} is not callable. Use pipeline.Shared(module, fn) to say how to apply it.")
+    if isinstance(layer, linen.Module):
+        raise ValueError(f"Layer {name} is a Linen module. Wrap it in nnx.bridge.ToNNX(module, rngs).lazy_init(x).")
     if isinstance(layer, nnx.Module):
         module = nnx.clone(layer, variables=False)
         nnx.pop(module, nnx.Intermediate)  # Left by a call outside the pipeline.

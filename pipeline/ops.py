@@ -1,7 +1,8 @@
 """Traces the layers once per kind and input type, to learn what passes between them and to refuse what cannot run."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -77,7 +78,8 @@ def trace_ops(
             kept = {}
             if policy is not None and not is_last:  # The last layer's two passes run together.
                 apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
-                kept = _residual_types(apply, *own, x, targets, key)
+                with naming(layer):
+                    kept = _residual_types(apply, *own, x, targets, key)
             ops[kind, reads, is_last] = Op(apply, [*stacks.values()], reads, writes, stats, [], kept)
         op = ops[kind, reads, is_last]
         op.layers.append(index)
@@ -103,6 +105,15 @@ def differentiate(
 def floats(tree: PyTree) -> PyTree:
     """Keeps the leaves that have a gradient."""
     return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else None, tree)
+
+
+@contextlib.contextmanager
+def naming(layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This happened in layer {layer.name} of the pipeline.")
+        raise
 
 
 def vary(tree: PyTree, axes: Collection[str]) -> PyTree:
@@ -139,11 +150,8 @@ def _residual_types(apply: Callable[..., Any], *args: Any) -> dict[int, jax.Shap
 
 
 def _checked_types(layer: Layer, storage: Storage, apply: Any, *args: Any) -> tuple[PyTree, PyTree]:
-    try:
+    with naming(layer):
         traced = apply.trace(*args)
-    except Exception as error:
-        error.add_note(f"This happened in layer {layer.name} of the pipeline.")
-        raise
     closed_over = {id(constant) for constant in constants(traced.jaxpr)}
     for path, variable in storage.with_role(Role.PARAM).items():
         if id(variable.value) in closed_over:

@@ -34,6 +34,7 @@ def summary(plan: Plan, costs: Costs, idle_fraction: float) -> str:
     return "\n".join(
         [
             *lines,
+            f"Kinds of layer, each with its own stacks and code: {len(set(storage.kinds))}",
             f"Tied weights, on every stage: {weights(None):,}",
             f"Parameter bytes on a device, with padding: {bytes_held:,}",
             f"Idle: {idle_fraction:.1%} at {plan.schedule.microbatches} microbatches",

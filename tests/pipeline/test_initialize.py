@@ -18,11 +18,11 @@ def make_layers(key, width=4, count=3):
     rngs = nnx.Rngs(key)
     tied, *others = (nnx.Linear(width, width, use_bias=False, rngs=rngs) for _ in range(count + 1))
     others[0].offset = nnx.Variable(jax.random.normal(rngs(), (width,)))
-    return [tied, *others, nnx.Dropout(0.5, rngs=rngs), tied]
+    return [tied, *others, nnx.Dropout(0.5, rngs=rngs), jax.nn.relu, tied]
 
 
 def abstract_pipeline(mesh, make=make_layers, **options):
-    return pipeline.Pipeline(nnx.eval_shape(lambda: make(KEY)), mean_square, mesh, microbatches=1, **options)
+    return pipeline.Pipeline(pipeline.abstract_layers(make, KEY), mean_square, mesh, microbatches=1, **options)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_every_layout_gets_the_plain_models_values(axes, options):
     concrete = pipeline.Pipeline(make_layers(KEY), mean_square, make_mesh(**axes), microbatches=1, **options)
     params = pipe.init(make_layers, KEY)
     expected = concrete.params(), concrete.state()
-    chex.assert_trees_all_close((params, pipe.init_state(make_layers, KEY)), expected, rtol=1e-6)
+    chex.assert_trees_all_close((params, pipe.init_state(make_layers, KEY)), expected, atol=1e-6)
     assert all(stack.sharding == pipe.shardings[name] for name, stack in params.items())
 
 
@@ -46,7 +46,7 @@ def test_no_device_ever_holds_the_whole_model():
     pipe = abstract_pipeline(make_mesh(stage=8), make)
     memory = jax.jit(functools.partial(pipe.init, make)).lower(KEY).compile().memory_analysis()
     matrices = np.array([memory.output_size_in_bytes, memory.temp_size_in_bytes]) / (4 * 1024**2)
-    assert round(matrices[0]) == 3 + 1 + 1  # The fullest stage's slots, the layer that has state, and the tied one.
+    assert round(matrices[0]) == 4 + 1 + 1  # The fullest stage's slots, the layer that has state, and the tied one.
     assert matrices[1] < 10  # Of 23.
 
 
@@ -54,5 +54,25 @@ def test_layers_that_differ_from_the_pipelines_are_refused():
     pipe = abstract_pipeline(make_mesh(stage=2))
     with pytest.raises(ValueError, match=r"layers/0/kernel is float32\[6, 6\], not float32\[4, 4\]"):
         pipe.init(functools.partial(make_layers, width=6), KEY)
-    with pytest.raises(ValueError, match=r"layers/5/kernel is float32\[4, 4\], not absent"):
+    with pytest.raises(ValueError, match=r"layers/6/kernel is float32\[4, 4\], not absent"):
         pipe.init(lambda key: [*make_layers(key)[:-1], make_layers(key)[0]], KEY)
+
+
+def test_a_mapping_keeps_its_order_and_one_that_lost_it_is_refused():
+    def make(key):
+        return dict(zip("zma", make_layers(key), strict=False))
+
+    assert list(pipeline.abstract_layers(make, KEY)) == ["z", "m", "a"]
+    pipe = pipeline.Pipeline(nnx.eval_shape(make, KEY), mean_square, make_mesh(stage=2), microbatches=1)
+    with pytest.raises(ValueError, match="sorts a dict's keys"):
+        pipe.init(make, KEY)
+
+
+def test_sharding_annotations_do_not_get_in_the_way():
+    def make(key):
+        return [
+            nnx.Linear(4, 4, kernel_init=nnx.with_partitioning(nnx.initializers.ones, (None, "x")), rngs=nnx.Rngs(key))
+        ]
+
+    with jax.set_mesh(mesh := make_mesh(stage=1, x=2)):
+        assert abstract_pipeline(mesh, make).init(make, KEY)["stack0/kernel"].sum() == 16

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxmuon
@@ -87,6 +87,7 @@ def test_bad_arguments_are_named(options, message):
         (lambda first: lambda x: first(x), "closes over layers/0/kernel"),
         (lambda first: jax.jit(lambda x: first(x)), "closes over layers/0/kernel"),
         (lambda first: nnx.jit(lambda x: first(x)), "closes over layers/0/kernel"),
+        (lambda _: linen.Dense(2), "is a Linen module"),
         (lambda first: first.__call__, "bound to a module"),
         (lambda _: functools.partial(*linears(1)), "bound to a module"),
         (
@@ -104,6 +105,20 @@ def test_layers_that_cannot_work_are_named(make_layer, message):
     with pytest.raises(ValueError, match=f"Layer layers/1 .*{message}"):  # noqa: PT012
         pipe = make([first, make_layer(first)])
         pipe.value_and_grad(pipe.params(), X, None, state=pipe.state())
+
+
+def test_closing_over_a_numpy_weight_is_refused_too():
+    (first,) = linears(1)
+    first.kernel.set_value(np.ones((2, 2), np.float32))
+    pipe = make([first, lambda x: x @ first.kernel[...].T])
+    with pytest.raises(ValueError, match="closes over layers/0/kernel"):
+        pipe.value_and_grad(pipe.params(), X, None)
+
+
+def test_an_error_in_the_backward_pass_names_its_layer():
+    pipe = make([*linears(1), lambda x: jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x), jnp.sin])
+    with pytest.raises(ValueError, match="in layer layers/1 of the pipeline"):
+        pipe.value_and_grad(pipe.params(), X, None)
 
 
 def test_missing_state_and_another_layouts_params_are_refused():

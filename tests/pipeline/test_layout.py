@@ -63,6 +63,7 @@ def test_the_summary_tells_what_each_stage_holds():
         "stage  weights   cost  layers",
         "    0       60  50.0%  layers/0 to layers/3",
         "    1        0  50.0%  layers/4",
+        "Kinds of layer, each with its own stacks and code: 2",
         "Tied weights, on every stage: 20",
         f"Parameter bytes on a device, with padding: {held}",
         "Idle: 25.0% at 3 microbatches",

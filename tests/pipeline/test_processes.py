@@ -27,14 +27,13 @@ def run_process(address, index):
         address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     import toy_models as toys
-    from flax import nnx
 
     import pipeline
 
     mesh = toys.make_mesh(stage=2, data=2)
     assert [{device.process_index for device in stage} for stage in mesh.devices] == [{0}, {1}]
-    abstract = nnx.eval_shape(lambda: nnx.Sequential(*toys.language_model()))
-    pipe = pipeline.Pipeline(abstract.layers, toys.cross_entropy, mesh, microbatches=3)
+    layers = pipeline.abstract_layers(toys.language_model, jax.random.key(0))
+    pipe = pipeline.Pipeline(layers, toys.cross_entropy, mesh, microbatches=3)
     params = pipe.init(toys.language_model, jax.random.key(0))
     (loss, _), grads = pipe.value_and_grad(params, toys.TOKENS, toys.TARGETS)
     toys.assert_matches(pipe, loss, grads, toys.language_model_reference())
