@@ -157,14 +157,16 @@ class Executor:
             leaves, structure = jax.tree.flatten(pullback)
             pullback = structure.unflatten(kept.get(index, leaf) for index, leaf in enumerate(leaves))
         grads, cotangent = pullback(vary(weight, self.axes) if op.writes is None else carry.cotangents[op.writes])
-        totals = {
-            stack: carry.grads[stack].at[self._index(stack, layer)].add(grad.astype(carry.grads[stack].dtype))
-            for stack, grad in grads.items()
-        }
+        totals = {stack: self._accumulate(stack, layer, carry.grads[stack], grad) for stack, grad in grads.items()}
         carry = carry._replace(grads=carry.grads | totals)
         if op.reads is not None:
             carry = carry._replace(cotangents=carry.cotangents | {op.reads: cotangent})
         return self._record(number, layer, carry, y, stats) if op.writes is None else carry
+
+    def _accumulate(self, stack: str, layer: Index, total: Array, grad: Array) -> Array:
+        grad = grad.astype(total.dtype)
+        # Not `.at[...]` for a tied weight: its empty index array crashes the compiler of jax 0.11.2.
+        return total + grad if stack in self.tied else total.at[self._index(stack, layer)].add(grad)
 
     def _record(self, number: int, layer: Index, carry: _Carry, y: PyTree, stats: PyTree) -> _Carry:
         op = self.ops[number]

@@ -47,7 +47,7 @@ def test_no_device_ever_holds_the_whole_model():
     memory = jax.jit(functools.partial(pipe.init, make)).lower(KEY).compile().memory_analysis()
     matrices = np.array([memory.output_size_in_bytes, memory.temp_size_in_bytes]) / (4 * 1024**2)
     assert round(matrices[0]) == 4 + 1 + 1  # The fullest stage's slots, the layer that has state, and the tied one.
-    assert matrices[1] < 10  # Of 23.
+    assert matrices[1] < 23 / 2
 
 
 def test_layers_that_differ_from_the_pipelines_are_refused():

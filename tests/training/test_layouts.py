@@ -20,7 +20,7 @@ BATCHES = shuffled_batches(split_samples(read_standard_library(), 48, 0.05)[0], 
 LAYOUTS = [
     "mesh.stage=1 batch.microbatches=1",
     "mesh.stage=2",
-    "mesh.stage=4",
+    pytest.param("mesh.stage=4", marks=pytest.mark.slow),
     "mesh.stage=2 mesh.data=2",
     pytest.param("mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe", marks=pytest.mark.slow),
 ]

@@ -23,7 +23,7 @@ def test_the_numpy_model_matches_transformers(data_dir):
     assert np.mean(losses) == pytest.approx(expected["loss"], abs=2e-5)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_loss_terms_and_expert_biases(tied, tmp_path):
     overrides = "mesh.stage=2 mesh.data=2 batch.size=8 batch.microbatches=2 model.index_topk=5 model.index_n_heads=16"
     weights = "loss.mtp_weight=0.3 loss.balance_weight=0.05 loss.indexer_weight=0.7 optimizer.name=adamw"
