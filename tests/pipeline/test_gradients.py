@@ -1,5 +1,6 @@
 """The pipeline against the same layers run in sequence on one device."""
 
+import functools
 import itertools
 
 import chex
@@ -51,6 +52,13 @@ def test_loss_and_gradients_equal_the_sequential_model(axes, options):
         assert grad.sharding.is_equivalent_to(pipe.shardings[stack], grad.ndim)
 
 
+@functools.cache
+def short_model_and_reference():
+    embed, _, *blocks = language_model()[:6]
+    layers = [embed, *blocks, pipeline.Shared(embed, nnx.Embed.attend)]
+    return layers, sequential(layers, cross_entropy, TOKENS, TARGETS)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "chunks", "stages", "data", "axis_type"),
@@ -62,12 +70,11 @@ def test_loss_and_gradients_equal_the_sequential_model(axes, options):
     ids=str,
 )
 def test_every_schedule_on_every_mesh(schedule, chunks, stages, data, axis_type):
-    embed, *blocks = language_model()[:6]
-    layers = [embed, *blocks[1:], pipeline.Shared(embed, lambda embed, x: embed.attend(x))]
+    layers, expected = short_model_and_reference()
     mesh = make_mesh(axis_type, stage=stages, **data)
     pipe = pipeline.Pipeline(layers, cross_entropy, mesh, microbatches=3, schedule=schedule, chunks_per_stage=chunks)
     (loss, _), grads = pipe.value_and_grad(pipe.params(), TOKENS, TARGETS)
-    assert_matches(pipe, loss, grads, sequential(layers, cross_entropy, TOKENS, TARGETS))
+    assert_matches(pipe, loss, grads, expected)
 
 
 def test_a_policy_trades_recomputation_for_memory_and_stores_no_weights():
