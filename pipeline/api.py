@@ -79,7 +79,6 @@ class Pipeline:
             raise ValueError(f"policy must be a function, such as one of jax.checkpoint_policies, but is {policy!r}.")
         parts, stages = take_apart(layers), mesh.shape[STAGE]
         hold_as_jax_arrays(parts)
-        self._order = [layer.name for layer in parts]
         self._costs = resolve_costs(costs, parts)
         self._layout = resolve_layout(layout, self._costs, stages * chunks_per_stage)
         chunks = [chunk for chunk, count in enumerate(self._layout) for _ in range(count)]
@@ -125,11 +124,11 @@ class Pipeline:
 
         `make_layers` must build the layers that this pipeline was made from, which may have been abstract.
         """
-        return initialize(self._storage, self._order, Role.PARAM, make_layers, key)
+        return initialize(self._plan, Role.PARAM, make_layers, key)
 
     def init_state(self, make_layers: Callable[[Any], Layers], key: Key[Array, ""]) -> Stacked:
         """Like `init`, for `state()`."""
-        return initialize(self._storage, self._order, Role.STATE, make_layers, key)
+        return initialize(self._plan, Role.STATE, make_layers, key)
 
     def params(self) -> Stacked:
         """The layers' parameters: `[stage, slot, ...]` stacks of like layers, padded with zeros, and tied weights."""

@@ -1,7 +1,7 @@
 """Draws a model's variables on the devices that hold them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
+from pipeline.executor import Plan
 from pipeline.layers import Layers, Role, take_apart
-from pipeline.storage import STAGE, Stacked, Storage
+from pipeline.storage import STAGE, Stacked
 
 
 def abstract_layers(make_layers: Callable[[Any], Layers], key: Any) -> Layers:
@@ -27,17 +28,16 @@ def abstract_layers(make_layers: Callable[[Any], Layers], key: Any) -> Layers:
     return dict(zip(names, layers, strict=True)) if names else layers
 
 
-def initialize(
-    storage: Storage, order: Sequence[str], role: Role, make_layers: Callable[[Any], Layers], key: Any
-) -> Stacked:
+def initialize(plan: Plan, role: Role, make_layers: Callable[[Any], Layers], key: Any) -> Stacked:
     """Each stage runs all of `make_layers`, keeping only its own variables, so the compiler drops the others."""
+    storage, order = plan.storage, [layer.name for layer in plan.layers]
     stacks = storage.abstract(role)
 
     @jax.jit  # So that the stages share one trace.
     def make_values(key: Any) -> dict[str, Array]:
         with nnx.use_eager_sharding(False):  # `specs` places the variables, whatever their annotations say.
             layers = take_apart(make_layers(key))
-        if (names := [layer.name for layer in layers]) != [*order]:
+        if (names := [layer.name for layer in layers]) != order:
             raise ValueError(
                 f"make_layers makes the layers {names}, but the pipeline runs {order}. "
                 "nnx.eval_shape sorts a dict's keys, and pipeline.abstract_layers does not."

@@ -43,8 +43,7 @@ class _Kind:
 
     @property
     def cost(self) -> int:
-        cuts = (math.prod(map(jax.lax.axis_size, names)) for names in self.team.cuts)
-        shape = tuple(size * parts for size, parts in zip(self.block, cuts, strict=True))
+        shape = self.team.whole_shape(self.block)
         return sum(n_in * n_out * min(n_in, n_out) for n_in, n_out in matrix_shapes(shape, self.rule))
 
 

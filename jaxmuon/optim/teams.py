@@ -33,6 +33,9 @@ class Team:
     def size(self) -> int:
         return _size(self.axes)
 
+    def whole_shape(self, block: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size * _size(names) for size, names in zip(block, self.cuts, strict=True))
+
     def deal(self, blocks: Blocks) -> Matrices:
         """Gives every member an equal share, so the count must be a multiple of the team's size."""
         return self._join(blocks.reshape(_size(self.copies), -1, *blocks.shape[1:])[_index(self.copies)])
