@@ -1,7 +1,7 @@
 """The `Pipeline` class."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Key, PyTree
 
 from pipeline import reports
-from pipeline.executor import Executor, Plan
+from pipeline.executor import Executor, Plan, WorkingBytes
 from pipeline.initialize import initialize
 from pipeline.layers import Layers, Role, hold_as_jax_arrays, take_apart
 from pipeline.layout import Layout, resolve_costs, resolve_layout
@@ -47,6 +47,8 @@ class Pipeline:
         batch_axes: The mesh axes that split the batch. By default `"data"`, if the mesh has it.
         specs: Globs over paths, the first match winning, to a `PartitionSpec` over the other axes. Layers see the
             local shards of such variables.
+        shard_weights: Whether parameters and gradients are also cut among the batch axes' replicas. A call then gathers
+            the parameters once, and scatters the gradients once.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Pipeline:
         count_fn: Callable[[Any], ArrayLike] | None = None,
         batch_axes: str | Sequence[str] | None = None,
         specs: Mapping[str, PartitionSpec] | None = None,
+        shard_weights: bool = False,
     ) -> None:
         for name, count in {"microbatches": microbatches, "chunks_per_stage": chunks_per_stage}.items():
             if not isinstance(count, int) or count < 1:
@@ -83,13 +86,14 @@ class Pipeline:
         self._layout = resolve_layout(layout, self._costs, stages * chunks_per_stage)
         chunks = [chunk for chunk, count in enumerate(self._layout) for _ in range(count)]
         self._chunk_costs = np.bincount(chunks, self._costs, len(self._layout))
-        self._storage = Storage(parts, [chunk % stages for chunk in chunks], mesh, specs or {})
+        holders = [chunk % stages for chunk in chunks]
+        self._storage = Storage(parts, holders, mesh, specs or {}, batch_axes if shard_weights else ())
         table = make_schedule(schedule, stages, chunks_per_stage, microbatches)
         self._plan = Plan(parts, chunks, self._storage, table, loss_fn, batch_axes, policy)
         self._microbatches = microbatches
         self._parts = microbatches * math.prod(mesh.shape[axis] for axis in batch_axes)
         self._count_fn = count_fn
-        self._jitted = jax.jit(self._sharded_run, static_argnames="backward")
+        self._jitted = jax.jit(self._sharded_run, static_argnames=("backward", "frozen"))
 
     @property
     def shardings(self) -> dict[str, NamedSharding]:
@@ -143,6 +147,10 @@ class Pipeline:
         values = {path: variable.value for path, variable in self._storage.with_role(Role.PARAM).items()}
         return self._storage.plain_tree({path: jax.ShapeDtypeStruct(v.shape, v.dtype) for path, v in values.items()})
 
+    def abstract_stacks(self) -> tuple[dict[str, jax.ShapeDtypeStruct], dict[str, jax.ShapeDtypeStruct]]:
+        """The shapes, dtypes and shardings of `params()` and of `state()`, to compile against or to restore into."""
+        return self._storage.abstract(Role.PARAM), self._storage.abstract(Role.STATE)
+
     def stack(self, tree: PyTree) -> Stacked:
         """Stacks a plain tree of parameters or state. It inverts `unstack`."""
         return self._storage.stack(self._storage.by_path(tree))
@@ -167,6 +175,7 @@ class Pipeline:
         *,
         state: Stacked | None = None,
         key: Key[Array, ""] | None = None,
+        frozen: Collection[str] = (),
     ) -> tuple[LossAndStats, Stacked]:
         """Returns `(loss, stats), grads` for a batch.
 
@@ -176,12 +185,15 @@ class Pipeline:
             targets: For `loss_fn`, batched likewise.
             state: Shaped like `state()`, if the layers have any.
             key: The source of the layers' random numbers, if they draw any.
+            frozen: Keys of `params` whose gradients are not computed. They come back as zeros.
 
         Returns:
             The loss; what the layers sowed as `nnx.Intermediate`, summed over microbatches and batch axes, by path;
             and gradients in float32, sharded as the parameters are.
         """
-        loss, stats, grads = self._jitted(params, state or {}, inputs, targets, key, backward=True)
+        if unknown := set(frozen) - params.keys():
+            raise ValueError(f"frozen has {min(unknown)!r}, which is not a key of params.")
+        loss, stats, grads = self._jitted(params, state or {}, inputs, targets, key, True, frozenset(frozen))
         return (loss, stats), grads
 
     def evaluate(
@@ -194,7 +206,28 @@ class Pipeline:
         key: Key[Array, ""] | None = None,
     ) -> LossAndStats:
         """Like `value_and_grad` without the backward pass. Returns `(loss, stats)`."""
-        return self._jitted(params, state or {}, inputs, targets, key, backward=False)[:2]
+        return self._jitted(params, state or {}, inputs, targets, key, False, frozenset())[:2]
+
+    def working_bytes(
+        self,
+        params: Stacked,
+        inputs: PyTree,
+        targets: PyTree,
+        *,
+        state: Stacked | None = None,
+        key: Key[Array, ""] | None = None,
+        frozen: Collection[str] = (),
+    ) -> WorkingBytes:
+        """What a device holds throughout `value_and_grad` with these arguments, of which shapes are enough."""
+        sizes = []
+
+        def measure(*arguments: Any) -> None:
+            sizes.append(self._executor(*arguments, frozen).working_bytes())
+
+        specs = jax.tree.map(lambda sharding: sharding.spec, self._argument_shardings())
+        on_shards = jax.shard_map(measure, mesh=self._storage.mesh, in_specs=specs, out_specs=None)
+        jax.eval_shape(on_shards, params, state or {}, (inputs, targets), key)
+        return sizes[0]
 
     def _stack_current(self, role: Role) -> Stacked:
         return self._storage.stack({path: variable.value for path, variable in self._storage.with_role(role).items()})
@@ -202,31 +235,55 @@ class Pipeline:
     def _shardings(self, role: Role) -> dict[str, NamedSharding]:
         return self._storage.shardings(self._storage.with_role(role))
 
+    def _argument_shardings(self) -> tuple[Any, ...]:
+        batch, whole = (
+            NamedSharding(self._storage.mesh, PartitionSpec(*spec)) for spec in ([self._plan.batch_axes], [])
+        )
+        return self.shardings, self._shardings(Role.STATE), batch, whole
+
     def _sharded_run(
-        self, params: Stacked, state: Stacked, inputs: PyTree, targets: PyTree, key: Any, *, backward: bool
+        self,
+        params: Stacked,
+        state: Stacked,
+        inputs: PyTree,
+        targets: PyTree,
+        key: Any,
+        backward: bool,
+        frozen: frozenset[str],
     ) -> tuple[Float[Array, ""], dict[str, PyTree], Stacked]:
         self._storage.check("params", params, Role.PARAM)
         self._storage.check("state", state, Role.STATE)
         self._check_batch((inputs, targets))
-        mesh, batch_axes = self._storage.mesh, self._plan.batch_axes
-        batch_sharding = NamedSharding(mesh, PartitionSpec(batch_axes or None))
-        shardings = self.shardings, self._shardings(Role.STATE), batch_sharding, NamedSharding(mesh, PartitionSpec())
+        shardings = self._argument_shardings()
         specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
 
         def run(params: Stacked, state: Stacked, batch: PyTree, key: Any) -> tuple[Array, PyTree, Stacked]:
-            inputs, targets = batch
-            executor = Executor(self._plan, params, state, inputs, targets, key)
-            loss, stats, grads = executor.run(self._loss_weight(targets), backward=backward)
-            # The one place where a weight's shares meet: over the stages that it is tied across, and over replicas.
-            summed = {
-                stack: jax.lax.psum(grad, tuple(a for a in executor.axes if a not in axes_of(specs[0][stack])))
-                for stack, grad in grads.items()
-            }
-            return loss, stats, summed
+            executor = self._executor(params, state, batch, key, frozen)
+            loss, stats, grads = executor.run(self._loss_weight(batch[1]), backward=backward)
+            zeros = {stack: jnp.zeros_like(params[stack], jnp.float32) for stack in frozen}
+            return (
+                loss,
+                stats,
+                zeros | {stack: self._sum(stack, grad, specs[0][stack]) for stack, grad in grads.items()},
+            )
 
         out_specs = PartitionSpec(), PartitionSpec(), specs[0] if backward else {}
         arguments = jax.device_put((params, state, (inputs, targets), key), shardings)
-        return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=out_specs)(*arguments)
+        return jax.shard_map(run, mesh=self._storage.mesh, in_specs=specs, out_specs=out_specs)(*arguments)
+
+    def _executor(self, params: Stacked, state: Stacked, batch: PyTree, key: Any, frozen: Collection[str]) -> Executor:
+        params = params | {
+            stack: jax.lax.all_gather(params[stack], names, axis=params[stack].ndim + axis, tiled=True)
+            for stack, (axis, names) in self._storage.spreads.items()
+        }
+        fixed = {stack: params.pop(stack) for stack in sorted(frozen)}
+        return Executor(self._plan, params, state | fixed, batch[0], batch[1], key)
+
+    def _sum(self, stack: str, grad: Array, spec: PartitionSpec) -> Array:
+        """The one place where a weight's shares meet: over replicas, and over the stages that it is tied across."""
+        if spread := self._storage.spreads.get(stack):
+            grad = jax.lax.psum_scatter(grad, spread.names, scatter_dimension=grad.ndim + spread.axis, tiled=True)
+        return jax.lax.psum(grad, tuple(axis for axis in (STAGE, *self._plan.batch_axes) if axis not in axes_of(spec)))
 
     def _loss_weight(self, targets: PyTree) -> Float[Array, ""]:
         if self._count_fn is None:

@@ -33,6 +33,14 @@ class Plan(NamedTuple):
     policy: Callable[..., Any] | None
 
 
+class WorkingBytes(NamedTuple):
+    """Of each stack as the layers see it, of the gradients' sums, and of what is saved for the backward pass."""
+
+    stacks: dict[str, int]
+    gradients: int
+    activations: int
+
+
 class _Carry(NamedTuple):
     """`activations`, `cotangents` and `saved` are keyed by a type's index, and `kept` and `stats` by an op's."""
 
@@ -94,6 +102,14 @@ class Executor:
             for name, rows in totals[number].items()
         }
         return weight * loss, stats, carry.grads
+
+    def working_bytes(self) -> WorkingBytes:
+        def size(tree: PyTree) -> int:
+            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+        carry = self._zero_carry(backward=True)
+        variables = {stack: size(array) for stack, array in (self.params | self.state).items()}
+        return WorkingBytes(variables, size(carry.grads), size((carry.saved, carry.kept)))
 
     def _zero_carry(self, backward: bool) -> _Carry:
         activations = {t: _zeros(tree) for t, tree in enumerate(self.types)}

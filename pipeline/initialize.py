@@ -45,7 +45,7 @@ def initialize(plan: Plan, role: Role, make_layers: Callable[[Any], Layers], key
         made = (variable for layer in layers for variable in layer.variables.values())
         values = {variable.path: variable.value for variable in made if variable.role is role}
         _check_same_model(values, {path: variable.value for path, variable in storage.with_role(role).items()})
-        return {path: _own_shard(value, storage.specs[path]) for path, value in values.items()}
+        return {path: _own_shard(value, storage.held_spec(path)) for path, value in values.items()}
 
     def on_stage(stage: int, key: Any) -> Stacked:
         blocks = {

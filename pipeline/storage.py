@@ -29,18 +29,31 @@ class Place(NamedTuple):
     slot: int | None
 
 
+class Spread(NamedTuple):
+    """The mesh axes `names` cut a variable's `axis`, which is negative so that it also holds in a stack."""
+
+    axis: int
+    names: tuple[str, ...]
+
+
 class Storage:
     """Maps the plain model's variables to a flat dict of sharded arrays, and back.
 
     Attributes:
         places: Each variable's place, by plain path.
-        specs: How each variable is sharded within a stage, by plain path.
+        specs: How each variable is sharded when a layer sees it, by plain path.
+        spreads: For each stack of parameters that is held in finer shards than that, where it is cut further.
         kinds: For each layer, a number that it shares with the layers that differ from it only in untied values.
         slots: For each layer, its index among the layers of its kind on its stage.
     """
 
     def __init__(
-        self, layers: Sequence[Layer], stages: Sequence[int], mesh: Mesh, specs: Mapping[str, PartitionSpec]
+        self,
+        layers: Sequence[Layer],
+        stages: Sequence[int],
+        mesh: Mesh,
+        specs: Mapping[str, PartitionSpec],
+        spread_over: Sequence[str],
     ) -> None:
         stored = [{name: v for name, v in layer.variables.items() if v.role is not Role.RNG} for layer in layers]
         uses = collections.Counter(variable for variables in stored for variable in variables.values())
@@ -70,6 +83,20 @@ class Storage:
         self._members: dict[str, list[str]] = collections.defaultdict(list)
         for path, place in self.places.items():
             self._members[place.stack].append(path)
+        self.spreads = {
+            stack: spread
+            for stack, (path, *_) in self._members.items()
+            if (spread := _spread(self.variables[path], self.specs[path], mesh, spread_over))
+        }
+
+    def held_spec(self, path: str) -> PartitionSpec:
+        """How a variable is sharded within its stage between calls."""
+        spec = self.specs[path]
+        if (spread := self.spreads.get(self.places[path].stack)) is None:
+            return spec
+        entries = [*spec, *[None] * (jnp.ndim(self.variables[path].value) - len(spec))]
+        entries[spread.axis] = (*jax.tree.leaves(entries[spread.axis]), *spread.names)
+        return PartitionSpec(*entries)
 
     def with_role(self, role: Role) -> dict[str, Variable]:
         return {path: variable for path, variable in self.variables.items() if variable.role is role}
@@ -80,7 +107,7 @@ class Storage:
         for path in paths:
             stack, stage, _ = self.places[path]
             leading = () if stage is None else (STAGE, None)
-            shardings[stack] = NamedSharding(self.mesh, PartitionSpec(*leading, *self.specs[path]))
+            shardings[stack] = NamedSharding(self.mesh, PartitionSpec(*leading, *self.held_spec(path)))
         return shardings
 
     def abstract(self, role: Role) -> dict[str, jax.ShapeDtypeStruct]:
@@ -188,6 +215,18 @@ class Storage:
 def axes_of(spec: PartitionSpec) -> list[str]:
     """The mesh axes that a spec splits over."""
     return jax.tree.leaves(tuple(spec))
+
+
+def _spread(variable: Variable, spec: PartitionSpec, mesh: Mesh, axes: Sequence[str]) -> Spread | None:
+    """Cuts the first axis of a parameter that divides among the replicas that hold the same shard of it."""
+    names = tuple(name for name in axes if name not in axes_of(spec) and mesh.shape[name] > 1)
+    if variable.role is not Role.PARAM or not names:
+        return None
+    shard, count = (
+        NamedSharding(mesh, spec).shard_shape(jnp.shape(variable.value)),
+        math.prod(map(mesh.shape.__getitem__, names)),
+    )
+    return next((Spread(axis, names) for axis in range(-len(shard), 0) if shard[axis] % count == 0), None)
 
 
 def _match_specs(

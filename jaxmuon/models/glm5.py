@@ -1,23 +1,26 @@
 """GLM-5: dense and then mixture-of-experts layers, with a further layer for multi-token prediction."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key
 
 from jaxmuon.models.attention import LatentAttention
+from jaxmuon.models.axes import WHOLE, Axes
 from jaxmuon.models.config import Glm5Config
 from jaxmuon.models.moe import MixtureOfExperts, Routing
-from jaxmuon.models.parts import Embedding, GatedFfn, Head, Hidden, Init, Logits, RMSNorm, Tokens
+from jaxmuon.models.parts import GatedFfn, Hidden, Init, RMSNorm
+from jaxmuon.models.vocabulary import Embedding, Head, Logits, Tokens, logits
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Glm5Config, init: Init, *, dense: bool) -> None:
-        hidden = config.hidden_size
+    def __init__(self, config: Glm5Config, init: Init, axes: Axes, *, dense: bool) -> None:
+        hidden, width = config.hidden_size, config.intermediate_size
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = LatentAttention(config, init)
+        self.self_attn = LatentAttention(config, init, axes)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = GatedFfn(hidden, config.intermediate_size, init) if dense else MixtureOfExperts(config, init)
+        self.mlp = GatedFfn(hidden, width, init, axes) if dense else MixtureOfExperts(config, init, axes)
 
     def __call__(self, x: Hidden) -> tuple[Hidden, Float[Array, ""], Routing | None]:
         """Returns the output, the indexer's loss, and the routing unless the layer is dense."""
@@ -26,6 +29,12 @@ class Block(nnx.Module):
         normed = self.post_attention_layernorm(x)
         mixed, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedFfn) else self.mlp(normed)
         return x + mixed, indexer_loss, routing
+
+
+@jax.jit(static_argnames=("config", "axes", "dense"))
+def _make_block(config: Glm5Config, key: Key[Array, ""], axes: Axes, *, dense: bool) -> Block:
+    """Traced once for all blocks of a kind. Flax needs quadratic time to trace many draws from one stream."""
+    return Block(config, Init(config.initializer_range, nnx.Rngs(key)), axes, dense=dense)
 
 
 class MtpProjection(nnx.Module):
@@ -43,23 +52,24 @@ class MtpProjection(nnx.Module):
 class MultiTokenPrediction(nnx.Module):
     """The weights that predict the token after next. The embedding and the head are the main model's."""
 
-    def __init__(self, config: Glm5Config, init: Init) -> None:
+    def __init__(self, config: Glm5Config, init: Init, axes: Axes) -> None:
         self.projection = MtpProjection(config, init)
-        self.block = Block(config, init, dense=False)
+        self.block = _make_block(config, init.rngs.params(), axes, dense=False)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
 class Glm5(nnx.Module):
-    def __init__(self, config: Glm5Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Glm5Config, rngs: nnx.Rngs, axes: Axes = WHOLE) -> None:
         init = Init(config.initializer_range, rngs)
         self.config = config
-        self.embed = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id, init)
+        self.embed = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id, init, axes)
         self.layers = nnx.List(
-            Block(config, init, dense=n < config.first_k_dense_replace) for n in range(config.num_hidden_layers)
+            _make_block(config, rngs.params(), axes, dense=n < config.first_k_dense_replace)
+            for n in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.head = None if config.tie_word_embeddings else Head(config.hidden_size, config.vocab_size, init)
-        self.mtp = MultiTokenPrediction(config, init) if config.num_nextn_predict_layers else None
+        self.head = None if config.tie_word_embeddings else Head(config.hidden_size, config.vocab_size, init, axes)
+        self.mtp = MultiTokenPrediction(config, init, axes) if config.num_nextn_predict_layers else None
 
     @property
     def output(self) -> Head | Embedding:
@@ -73,12 +83,12 @@ class Glm5(nnx.Module):
         x = self.embed(tokens)
         for block in self.layers:
             x, _, _ = block(x)
-        return self.output.logits(self.norm(x))
+        return logits(self.norm(x), self.output.vectors)
 
 
-def abstract_glm5(config: Glm5Config) -> Glm5:
+def abstract_glm5(config: Glm5Config, axes: Axes = WHOLE) -> Glm5:
     """The model with shapes in place of weights."""
-    return nnx.eval_shape(lambda: Glm5(config, nnx.Rngs(0)))
+    return nnx.eval_shape(lambda: Glm5(config, nnx.Rngs(0), axes))
 
 
 def weight_dtype(path: str, compute_dtype: DTypeLike) -> jnp.dtype:

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxmuon.models.axes import Axes
 from jaxmuon.models.config import Glm5Config
+from jaxmuon.models.dispatch import mix_experts
 from jaxmuon.models.parts import GatedFfn, Hidden, Init
 
 _TINY = 1e-20  # Keeps a sum of sigmoids that all underflow from dividing by zero.
@@ -25,8 +27,8 @@ class Routing(NamedTuple):
 
 
 class Router(nnx.Module):
-    def __init__(self, config: Glm5Config, init: Init) -> None:
-        self.config = config
+    def __init__(self, config: Glm5Config, init: Init, axes: Axes) -> None:
+        self.config, self.axes = config, axes
         self.kernel = init(config.hidden_size, config.n_routed_experts)
         self.bias = ExpertBias(jnp.zeros(config.n_routed_experts, jnp.float32))
 
@@ -38,8 +40,10 @@ class Router(nnx.Module):
         gates = jnp.take_along_axis(affinity, experts, axis=-1)
         if config.norm_topk_prob:
             gates = gates / (gates.sum(-1, keepdims=True) + _TINY)
-        load = jax.nn.one_hot(experts, config.n_routed_experts, dtype=jnp.int32).sum((1, 2))
-        return Routing(experts, config.routed_scaling_factor * gates, load.sum(0), balance_loss(affinity, load))
+        # The balance loss is over each whole sequence, of which this device may hold a share.
+        load = jax.lax.psum(jax.nn.one_hot(experts, len(self.bias), dtype=jnp.int32).sum((1, 2)), self.axes.tensor)
+        share = jax.lax.pmean(jnp.mean(affinity / (affinity.sum(-1, keepdims=True) + _TINY), 1), self.axes.tensor)
+        return Routing(experts, config.routed_scaling_factor * gates, load.sum(0), balance_loss(share, load))
 
     def _within_best_groups(self, scores: Float[Array, "*batch experts"]) -> Float[Array, "*batch experts"]:
         groups = self.config.n_group
@@ -54,28 +58,24 @@ class Router(nnx.Module):
 class Experts(nnx.Module):
     """Gated feed-forward networks, stacked."""
 
-    def __init__(self, count: int, hidden: int, width: int, init: Init) -> None:
+    def __init__(self, count: int, hidden: int, width: int, init: Init, axes: Axes) -> None:
+        self.axes = axes
         self.gate_proj = init(count, hidden, width)
         self.up_proj = init(count, hidden, width)
         self.down_proj = init(count, width, hidden)
 
     def __call__(self, x: Hidden, routing: Routing) -> Hidden:
-        def project(rows: Float[Array, "rows n_in"], weights: nnx.Param) -> Float[Array, "rows n_out"]:
-            return jax.lax.ragged_dot(rows, weights[...], routing.load)
-
-        by_expert = jnp.argsort(routing.experts.ravel())
-        rows = x.reshape(-1, x.shape[-1])[by_expert // routing.experts.shape[-1]]
-        rows = project(jax.nn.silu(project(rows, self.gate_proj)) * project(rows, self.up_proj), self.down_proj)
-        by_token = rows[jnp.argsort(by_expert)].reshape(*routing.experts.shape, -1)
-        return jnp.sum(routing.gates[..., None] * by_token, axis=-2).astype(x.dtype)
+        rows, experts, gates = (jax.lax.collapse(array, 0, 2) for array in (x, routing.experts, routing.gates))
+        weights = self.gate_proj[...], self.up_proj[...], self.down_proj[...]
+        return mix_experts(rows, experts, gates, weights, self.axes.experts).reshape(x.shape)
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, config: Glm5Config, init: Init) -> None:
+    def __init__(self, config: Glm5Config, init: Init, axes: Axes) -> None:
         hidden, width = config.hidden_size, config.moe_intermediate_size
-        self.router = Router(config, init)
-        self.experts = Experts(config.n_routed_experts, hidden, width, init)
-        self.shared_experts = GatedFfn(hidden, width * config.n_shared_experts, init)
+        self.router = Router(config, init, axes)
+        self.experts = Experts(config.n_routed_experts, hidden, width, init, axes)
+        self.shared_experts = GatedFfn(hidden, width * config.n_shared_experts, init, axes)
 
     @jax.named_scope("experts")
     def __call__(self, x: Hidden) -> tuple[Hidden, Routing]:
@@ -83,10 +83,9 @@ class MixtureOfExperts(nnx.Module):
         return self.experts(x, routing) + self.shared_experts(x), routing
 
 
-def balance_loss(affinity: Float[Array, "batch seq experts"], load: Int[Array, "batch experts"]) -> Float[Array, ""]:
+def balance_loss(share: Float[Array, "batch experts"], load: Int[Array, "batch experts"]) -> Float[Array, ""]:
     """The sequence-wise balance loss of DeepSeek-V3 (arXiv 2412.19437), which is 1 for an even load."""
     relative_load = load / load.mean(-1, keepdims=True)
-    share = jnp.mean(affinity / (affinity.sum(-1, keepdims=True) + _TINY), axis=1)
     return jnp.mean(jnp.sum(relative_load * share, axis=-1))
 
 

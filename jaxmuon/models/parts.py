@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
+
+from jaxmuon.models.axes import Axes
 
 Hidden = Float[Array, "batch seq hidden"]
-Logits = Float[Array, "batch seq vocab"]
-Tokens = Int[Array, "batch seq"]
 
 
 class Init:
@@ -37,36 +37,12 @@ class RMSNorm(nnx.Module):
 
 
 class GatedFfn(nnx.Module):
-    def __init__(self, hidden: int, width: int, init: Init) -> None:
+    def __init__(self, hidden: int, width: int, init: Init, axes: Axes) -> None:
+        self.axes = axes
         self.gate_proj = init.linear(hidden, width)
         self.up_proj = init.linear(hidden, width)
         self.down_proj = init.linear(width, hidden)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-class Embedding(nnx.Module):
-    """Token vectors, which are also the head of a tied model."""
-
-    def __init__(self, vocab: int, hidden: int, pad_token_id: int | None, init: Init) -> None:
-        self.embedding = init(vocab, hidden)
-        self.pad_token_id = pad_token_id
-
-    def __call__(self, tokens: Tokens) -> Hidden:
-        vectors = self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)  # NaN if unknown.
-        if self.pad_token_id is None:
-            return vectors
-        # As in transformers, looking up the padding token does not train its row.
-        return jnp.where((tokens == self.pad_token_id)[..., None], jax.lax.stop_gradient(vectors), vectors)
-
-    def logits(self, x: Hidden) -> Logits:
-        return jnp.einsum("...d,vd->...v", x, self.embedding[...], preferred_element_type=jnp.float32)
-
-
-class Head(nnx.Module):
-    def __init__(self, hidden: int, vocab: int, init: Init) -> None:
-        self.kernel = init(hidden, vocab)
-
-    def logits(self, x: Hidden) -> Logits:
-        return jnp.einsum("...d,dv->...v", x, self.kernel[...], preferred_element_type=jnp.float32)
+        x = self.axes.gather(x)
+        return self.axes.scatter(self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x)))

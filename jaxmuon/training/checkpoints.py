@@ -21,6 +21,8 @@ _FIXED = (
     "mesh.stage",
     "pipeline.chunks_per_stage",
     "optimizer.name",
+    "optimizer.frozen",
+    "loss.mtp_depths",
 )
 
 
@@ -58,9 +60,9 @@ class Checkpoints:
         if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"This version of jaxmuon did not write {subject}. Upgrade it, {way_out}")
         before, now = dotted(saved["config"]), dotted(self._manifest["config"])
-        for key, value in before.items():
-            if key.startswith(_FIXED) and now[key] != value:
-                raise ValueError(f"{key} is {now[key]}, but {subject} has {value}. Set {key} to {value}, {way_out}")
+        for key in before | now:
+            if key.startswith(_FIXED) and now.get(key) != (value := before.get(key)):
+                raise ValueError(f"{key} is {now.get(key)}, but {subject} has {value}. Set {key} to {value}, {way_out}")
         if saved["places"] != self._manifest["places"]:
             raise ValueError(f"{folder} stacks the weights differently. Use the jaxmuon that wrote it, {way_out}")
         if saved["text_sha256"] != self._manifest["text_sha256"]:

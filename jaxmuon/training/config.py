@@ -1,5 +1,6 @@
 """The settings of a run. docs/config.md describes each one."""
 
+import math
 from typing import Annotated, Literal, Self
 
 import pydantic
@@ -15,7 +16,7 @@ class DataConfig(Settings):
     path: str | None = None
     tokenizer: Literal["bytes"] = "bytes"
     seq_len: Annotated[int, Field(ge=2)]
-    held_out: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
 
 
 class BatchConfig(Settings):
@@ -26,13 +27,23 @@ class BatchConfig(Settings):
 class MeshConfig(Settings):
     stage: PositiveInt | Literal["auto"] = 1
     data: PositiveInt = 1
-    tensor: Literal[1] = 1
-    expert: Literal[1] = 1
+    tensor: PositiveInt = 1
+    expert: PositiveInt = 1
+
+    @pydantic.model_validator(mode="after")
+    def _check_expert(self) -> Self:
+        if self.expert > 1 and (self.expert % self.tensor or self.data * self.tensor % self.expert):
+            raise ValueError(
+                f"expert is {self.expert}, but must be 1, or mesh.tensor = {self.tensor} times a divisor of mesh.data "
+                f"= {self.data}. Set mesh.expert to {self.tensor * math.gcd(self.data, self.expert)}."
+            )
+        return self
 
 
 class PipelineConfig(Settings):
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
     chunks_per_stage: PositiveInt = 1
+    recompute: Literal["full", "none"] = "full"
 
 
 class OptimizerConfig(Settings):
@@ -41,6 +52,7 @@ class OptimizerConfig(Settings):
     warmup_steps: NonNegativeInt = 0
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    frozen: dict[str, bool] = Field(default_factory=dict)
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: PositiveFloat | None = 1.0
     momentum: Decay = 0.95
@@ -54,9 +66,11 @@ class LossConfig(Settings):
     """The defaults are those of MindSpeed-LLM's pretraining script for GLM-5."""
 
     mtp_weight: NonNegativeFloat = 0.3
+    mtp_depths: Annotated[int, Field(ge=1, le=16)] = 1
     balance_weight: NonNegativeFloat = 1e-4
     indexer_weight: NonNegativeFloat = 1.0
     expert_bias_rate: NonNegativeFloat = 1e-3
+    dense_attention: bool = False
 
 
 class EvalConfig(Settings):
@@ -85,9 +99,13 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property
+    def mtp_depths(self) -> int:
+        return self.loss.mtp_depths * self.model.num_nextn_predict_layers
+
+    @property
     def blocks(self) -> int:
-        """The transformer layers, that of multi-token prediction included."""
-        return self.model.num_hidden_layers + self.model.num_nextn_predict_layers
+        """The transformer layers that a token passes, those of multi-token prediction included."""
+        return self.model.num_hidden_layers + self.mtp_depths
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -106,4 +124,27 @@ class Config(Settings):
             )
         if self.model.vocab_size < BYTE_VOCAB_SIZE:
             raise ValueError(f"model.vocab_size is {self.model.vocab_size}, too few for bytes. Set it to 256.")
+        if self.mtp_depths >= self.data.seq_len:
+            raise ValueError(f"loss.mtp_depths is {self.mtp_depths}, which leaves no target. Raise data.seq_len.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_shards(self) -> Self:
+        model = self.model
+        by_tensor = {
+            "data.seq_len": self.data.seq_len,
+            "model.vocab_size": model.vocab_size,
+            "model.num_attention_heads": model.num_attention_heads,
+            "model.index_n_heads": model.index_n_heads,
+            "model.intermediate_size": model.intermediate_size,
+            "model.moe_intermediate_size": model.moe_intermediate_size,
+        }
+        for axis, sizes in {"tensor": by_tensor, "expert": {"model.n_routed_experts": model.n_routed_experts}}.items():
+            parts = getattr(self.mesh, axis)
+            for key, size in sizes.items():
+                if size % parts:
+                    raise ValueError(
+                        f"{key} is {size}, which does not divide among mesh.{axis} = {parts} devices. Set it to "
+                        f"{size + -size % parts}, or mesh.{axis} to {math.gcd(parts, *sizes.values())}."
+                    )
         return self

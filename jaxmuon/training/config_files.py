@@ -116,6 +116,8 @@ def _explain(error: pydantic.ValidationError) -> str:
         return _explain_unknown(key, str(first["loc"][-1]), [*examples])
     if key.startswith("optimizer.lr_ratio"):
         examples = {key: 0.5} if len(first["loc"]) > 2 else {key: '{"embed/*": 0.5}'}
+    if key.startswith("optimizer.frozen"):
+        examples = {key: "true"} if len(first["loc"]) > 2 else {key: '{"embed/*": true}'}
     # pydantic appends the name of a union's member to the key.
     key = next((name for name in examples if key.startswith(f"{name}.")), key)
     name = next((name for name in examples if f"{name}.".startswith(f"{key}.")), None)

@@ -1,31 +1,77 @@
-"""The devices of a run."""
+"""The devices of a run, in one process or several."""
+
+import math
+import re
 
 import jax
-from jax.sharding import AxisType, Mesh
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh
+from jaxtyping import Int
 
 from jaxmuon.training.config import Config
 
 AXES = ("stage", "data", "expert", "tensor")
 BATCH_AXES = ("data", "expert")
+MAX_CPU_DEVICES = 2048  # Each simulated device takes threads.
 _AUTO_STAGES = 2
+_AUTO = (AxisType.Auto,) * len(AXES)
 
 
-def build_mesh(config: Config) -> Mesh:
-    """Lays the devices out on `AXES`. On a machine with only a CPU it makes them, so call it before JAX is used."""
-    stages, replicas = config.mesh.stage, config.mesh.data
+def abstract_mesh(config: Config) -> AbstractMesh:
+    """The mesh that a config asks for. `mesh.expert` takes the tensor axis, and the rest from the data axis."""
+    stages, replicas, tensor = config.mesh.stage, config.mesh.data, config.mesh.tensor
     if stages == "auto":
         stages = min(_AUTO_STAGES, config.blocks // config.pipeline.chunks_per_stage)
-    if jax.config.values["jax_num_cpu_devices"] < stages * replicas:
-        jax.config.update("jax_num_cpu_devices", stages * replicas)
+    expert = max(config.mesh.expert // tensor, 1)
+    return AbstractMesh((stages, replicas // expert, expert, tensor), AXES, _AUTO)
+
+
+def build_mesh(config: Config, processes: int = 1) -> Mesh:
+    """Lays the devices out on `AXES`.
+
+    On a machine with only a CPU it makes them, a share for each of the `processes`, so call it before JAX is used.
+    """
+    shape = abstract_mesh(config).axis_sizes
+    own = min(-(-math.prod(shape) // processes), MAX_CPU_DEVICES)
+    if jax.config.values["jax_num_cpu_devices"] < own:
+        jax.config.update("jax_num_cpu_devices", own)
     devices = jax.devices()
-    if config.mesh.stage == "auto" and len(devices) < stages * replicas:
-        stages = 1
-    if len(devices) < stages * replicas:
-        fitting = min(stages, len(devices))
+    if config.mesh.stage == "auto" and len(devices) < math.prod(shape):
+        shape = (1, *shape[1:])
+    # Every process must take part in every step, so together they use all their devices.
+    if len(devices) < (count := math.prod(shape)) or (jax.process_count() > 1 and len(devices) > count):
         raise ValueError(
-            f"mesh.stage = {stages} times mesh.data = {replicas} is more than the {len(devices)} "
-            f"{devices[0].platform} devices here. Set mesh.stage to {fitting} and mesh.data to "
-            f"{len(devices) // fitting}."
+            f"mesh.stage = {shape[0]}, mesh.data = {config.mesh.data} and mesh.tensor = {shape[-1]} make {count} "
+            f"devices, but there are {len(devices)} ({devices[0].platform}). Set them to multiply to {len(devices)}."
         )
-    shape = (stages, replicas, 1, 1)
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices[: stages * replicas])
+    return Mesh(mesh_utils.create_device_mesh(shape, devices[:count], allow_split_physical_axes=True), AXES, _AUTO)
+
+
+def join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Connects to the run's other processes. Without arguments, JAX asks the cluster that started them."""
+    if (coordinator, processes, process_id) == (None, None, None):
+        jax.distributed.initialize()
+        return
+    if coordinator is None or processes is None or process_id is None:
+        raise ValueError("--coordinator, --processes and --process-id go together. Give all three, or --distributed.")
+    if not re.fullmatch(r".+:\d{1,5}", coordinator):
+        raise ValueError(f"--coordinator is {coordinator!r}, but must be HOST:PORT, such as node0:1234.")
+    if not 0 <= process_id < processes:
+        raise ValueError(
+            f"--process-id is {process_id}, but must be from 0 to one less than --processes = {processes}."
+        )
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        # JAX listens on every interface by default, which a run on one machine has no need of.
+        coordinator_bind_address=coordinator if coordinator.startswith(("127.", "localhost:")) else None,
+    )
+
+
+def own_rows(batch: jax.ShapeDtypeStruct) -> Int[np.ndarray, " rows"]:
+    """The rows of a batch that this process's devices hold."""
+    held = batch.sharding.addressable_devices_indices_map(batch.shape).values()
+    return np.unique([np.arange(batch.shape[0])[index[0]] for index in held])

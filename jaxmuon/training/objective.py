@@ -8,47 +8,50 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmuon.models.glm5 import Block, Glm5, MtpProjection
-from jaxmuon.models.parts import Embedding, Head, Hidden, RMSNorm
-from jaxmuon.training.config import LossConfig
+from jaxmuon.models.parts import Hidden, RMSNorm
+from jaxmuon.models.vocabulary import Embedding, Head, Tokens, cross_entropy
+from jaxmuon.training.config import Config, LossConfig
 from pipeline import Shared
 
 Samples = Int[Array, "batch seq+1"]
+Group = dict[str, Shared]
+"""Layers that belong on one stage."""
 
 
 class Carry(NamedTuple):
+    """`depth` counts the rounds of multi-token prediction so far. As data, it lets all of them share their code."""
+
     tokens: Samples
     hidden: Hidden
     loss: Float[Array, ""]
+    depth: Int[Array, ""]
 
 
 Branch = tuple[Carry, Hidden]
 """A carry whose hidden state must survive, and a further input for the next layer."""
 
 
-def layer_groups(model: Glm5, weights: LossConfig) -> list[dict[str, Shared]]:
-    """One group per transformer layer, with the light layers that belong on its stage."""
-    run_block = functools.partial(_run_block, weights)  # One object, so that like blocks share a stack.
+def layer_groups(model: Glm5, config: Config) -> list[Group]:
+    """One group for each pass through a transformer layer or the head, with the light layers that lead up to it."""
+    # One object each, so that like layers share a stack and their code.
+    run_block, score = functools.partial(_run_block, config.loss), functools.partial(_score, config)
     groups = [{f"layers/{n}": Shared(block, run_block)} for n, block in enumerate(model.layers)]
     groups[0] = {"embed": Shared(model.embed, _embed)} | groups[0]
-    groups[-1] |= {
-        "norm": Shared(model.norm, _normalize),
-        "head": Shared(model.output, functools.partial(_score, "lm_loss", 1.0, 0)),
-    }
+    groups.append({"norm": Shared(model.norm, _normalize), "head": Shared(model.output, score)})
     if model.mtp is None:
         return groups
-    mtp = {
+    body = {
         "mtp/embed": Shared(model.embed, _embed_next),
         "mtp/projection": Shared(model.mtp.projection, _project),
         "mtp/block": Shared(model.mtp.block, run_block),
-        "mtp/norm": Shared(model.mtp.norm, _normalize),
-        "mtp/head": Shared(model.output, functools.partial(_score, "mtp_loss", weights.mtp_weight, 1)),
     }
-    return [*groups, mtp]
+    head = {"mtp/norm": Shared(model.mtp.norm, _normalize), "mtp/head": Shared(model.output, score)}
+    repeats = [f"/{depth + 1}" if depth else "" for depth in range(config.mtp_depths)]
+    return groups + [{path + n: layer for path, layer in group.items()} for n in repeats for group in (body, head)]
 
 
 def total_loss(carry: Carry, targets: None) -> Float[Array, ""]:
@@ -56,37 +59,51 @@ def total_loss(carry: Carry, targets: None) -> Float[Array, ""]:
 
 
 def _embed(embed: Embedding, tokens: Samples) -> Carry:
-    return Carry(tokens, embed(tokens[:, :-1]), jnp.float32(0))
+    return Carry(tokens, embed(tokens[:, :-1]), jnp.float32(0), jnp.int32(0))
 
 
 def _run_block(weights: LossConfig, block: Block, carry: Carry) -> Carry:
     hidden, indexer_loss, routing = block(carry.hidden)
     block.sow(nnx.Intermediate, "indexer_loss", indexer_loss)
-    loss = carry.loss + weights.indexer_weight * indexer_loss
+    loss = carry.loss + _weighted(weights.indexer_weight, indexer_loss)
     if routing is not None:
         block.sow(nnx.Intermediate, "balance_loss", routing.balance_loss)
         block.sow(nnx.Intermediate, "expert_load", routing.load)
-        loss += weights.balance_weight * routing.balance_loss
-    return Carry(carry.tokens, hidden, loss)
+        loss += _weighted(weights.balance_weight, routing.balance_loss)
+    return carry._replace(hidden=hidden, loss=loss)
+
+
+def _weighted(weight: float, term: Float[Array, ""]) -> Float[Array, ""] | float:
+    return weight * term if weight else 0.0  # The compiler would not drop the backward pass of a product with 0.
 
 
 def _normalize(norm: RMSNorm, carry: Carry) -> Branch:
     return carry, norm(carry.hidden)  # Multi-token prediction starts from the state before the norm.
 
 
-def _score(name: str, weight: float, depth: int, head: Head | Embedding, branch: Branch) -> Carry:
+def _score(config: Config, head: Head | Embedding, branch: Branch) -> Carry:
     carry, normed = branch
-    targets = carry.tokens[:, depth + 1 :]
-    loss = optax.softmax_cross_entropy_with_integer_labels(head.logits(normed[:, : targets.shape[1]]), targets).mean()
-    head.sow(nnx.Intermediate, name, loss)
-    return carry._replace(loss=carry.loss + weight * loss)
+    losses = cross_entropy(head, normed, _advance(carry.tokens[:, 1:], carry.depth))
+    loss = losses.mean(where=jnp.arange(losses.shape[1]) < losses.shape[1] - carry.depth)
+    lm_loss = total = jnp.where(carry.depth == 0, loss, 0)
+    head.sow(nnx.Intermediate, "lm_loss", lm_loss)
+    if config.mtp_depths:
+        mtp_loss = jnp.where(carry.depth == 0, 0, loss / config.mtp_depths)
+        head.sow(nnx.Intermediate, "mtp_loss", mtp_loss)
+        total += config.loss.mtp_weight * mtp_loss
+    return carry._replace(loss=carry.loss + total)
 
 
 def _embed_next(embed: Embedding, carry: Carry) -> Branch:
-    # The last position has no target. As in Megatron, it is fed token 0.
-    return carry, embed(carry.tokens[:, 1:].at[:, -1].set(0))
+    carry = carry._replace(depth=carry.depth + 1)
+    return carry, embed(_advance(carry.tokens[:, :-1], carry.depth))
 
 
 def _project(projection: MtpProjection, branch: Branch) -> Carry:
     carry, next_embedding = branch
     return carry._replace(hidden=projection(next_embedding, carry.hidden))
+
+
+def _advance(tokens: Tokens, by: Int[Array, ""]) -> Tokens:
+    """The last positions have no target. As in Megatron, they are fed token 0."""
+    return jnp.take(tokens, by + jnp.arange(tokens.shape[1]), axis=1, fill_value=0)

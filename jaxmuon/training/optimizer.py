@@ -1,8 +1,12 @@
 """The optimizer and its schedule, written against the plain model's paths and carried over to the pipeline's stacks."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jaxtyping import Bool
 
 import jaxmuon
 from jaxmuon.optim.options import PerParameter, resolve_argument
@@ -18,13 +22,26 @@ def build_schedule(config: Config) -> optax.Schedule:
     return optax.join_schedules([rise, fall], [warmup - 1])
 
 
+def frozen_slots(config: Config, pipe: Pipeline) -> dict[str, Bool[np.ndarray, "..."]]:
+    """For each stack, which of its weights are frozen. Padding counts as frozen."""
+    plain = pipe.abstract_params()
+    frozen = resolve_argument("optimizer.frozen", jaxmuon.by_path(config.optimizer.frozen), plain, default=False)
+    if all(jax.tree.leaves(frozen)):
+        raise ValueError(
+            "optimizer.frozen freezes every weight. The first glob that matches wins: put exceptions first."
+        )
+    return jax.tree.map(np.logical_not, pipe.stack_options(jax.tree.map(operator.not_, frozen)))
+
+
 def build_optimizer(config: Config, pipe: Pipeline) -> optax.GradientTransformation:
     settings, plain = config.optimizer, pipe.abstract_params()
     ratios = resolve_argument("optimizer.lr_ratio", jaxmuon.by_path(settings.lr_ratio), plain, default=1.0)
+    ratios, rules = map(pipe.stack_options, (ratios, jaxmuon.resolve(_rules(config), plain)))
+    frozen = frozen_slots(config, pipe)
     tx = jaxmuon.muon(
         build_schedule(config),
-        lr_ratio=pipe.stack_options(ratios),
-        rules=pipe.stack_options(jaxmuon.resolve(_rules(config), plain)),
+        lr_ratio={stack: ratio * ~frozen[stack] for stack, ratio in ratios.items()},
+        rules={stack: jaxmuon.Frozen() if frozen[stack].all() else rule for stack, rule in rules.items()},
         weight_decay=settings.weight_decay,
         weight_decay_mask=pipe.stack_options(jax.tree.map(lambda leaf: leaf.ndim > 1, plain)),
         momentum=settings.momentum,

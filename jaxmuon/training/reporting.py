@@ -7,15 +7,24 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import jax
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 10
 _SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
 
 
+def is_leader() -> bool:
+    """Of several processes, only one prints and writes the run's own files."""
+    return jax.process_index() == 0
+
+
 @contextlib.contextmanager
 def report_steps(path: Path, done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
     """Yields a function that takes one step's metrics. Lines in the file for steps after `done` are dropped first."""
+    if not is_leader():
+        yield lambda metrics: None
+        return
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     progress = Progress(*columns, transient=True)
     task = progress.add_task("", total=total, completed=done)

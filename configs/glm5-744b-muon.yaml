@@ -1,0 +1,13 @@
+# The optimizer and multi-token prediction of the GLM-5 report (arXiv 2602.15763).
+extends: glm5-744b
+
+optimizer:
+  name: muon
+  learning_rate: 2e-4
+  warmup_steps: 100 # Ours, as is adam_b2.
+  final_lr_fraction: 0.2
+  weight_decay: 0.1
+  adam_b2: 0.95
+
+loss:
+  mtp_depths: 3

@@ -1,0 +1,32 @@
+"""Runs a function over a sequence a block at a time, so that its intermediate results never exist whole."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+
+def map_blocks(fn: Callable[[PyTree, PyTree], PyTree], rows: PyTree, shared: PyTree, most: int) -> PyTree:
+    """`fn(rows, shared)`, for a function that treats each position on axis 1 of `rows` alone, and keeps that axis.
+
+    It takes at most `most` positions at a time, and the backward pass recomputes each block.
+    """
+    length = jax.tree.leaves(rows)[0].shape[1]
+    count = -(-length // most)
+    if count == 1:
+        return fn(rows, shared)
+    size = -(-length // count)
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32), shared)  # So that the blocks' gradients add up in float32.
+
+    def cut(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, count * size - length if axis == 1 else 0) for axis in range(x.ndim)])
+        return padded.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: Array) -> Array:
+        return jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length]
+
+    def run(block: PyTree) -> PyTree:
+        return fn(block, jax.tree.map(lambda x, original: x.astype(original.dtype), wide, shared))
+
+    return jax.tree.map(join, jax.lax.map(jax.checkpoint(run, prevent_cse=False), jax.tree.map(cut, rows)))

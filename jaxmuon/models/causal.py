@@ -1,0 +1,47 @@
+"""Causal attention a block of queries at a time, so that its memory grows with the sequence and not with the square."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxmuon.models.blocks import map_blocks
+
+Mask = Bool[Array, "#batch query key"]
+Heads = Float[Array, "batch seq heads dim"]
+
+QUERY_BLOCK = 256
+# A band of queries leaves out the keys after its end. Four do 62.5% of the square's work, and each is compiled apart.
+_BANDS = 4
+
+
+def map_queries(fn: Callable[[PyTree, PyTree, Mask], PyTree], queries: PyTree, keys: PyTree) -> PyTree:
+    """`fn(queries, keys, causal_mask)`, for a function that treats each query alone. Axis 1 is the sequence."""
+    length = jax.tree.leaves(queries)[0].shape[1]
+    width = QUERY_BLOCK * -(-length // (QUERY_BLOCK * _BANDS))
+
+    def run_block(rows: tuple[Array, PyTree], keys: PyTree) -> PyTree:
+        positions, queries = rows
+        return fn(queries, keys, positions[..., None] >= jnp.arange(jax.tree.leaves(keys)[0].shape[1]))
+
+    def run_band(start: int) -> PyTree:
+        rows = jax.tree.map(lambda x: x[:, start : start + width], (jnp.arange(length)[None], queries))
+        run = run_block if length <= QUERY_BLOCK else jax.checkpoint(run_block)
+        return map_blocks(
+            run if width == QUERY_BLOCK else run_block,
+            rows,
+            jax.tree.map(lambda x: x[:, : start + width], keys),
+            QUERY_BLOCK,
+        )
+
+    return jax.tree.map(lambda *bands: jnp.concatenate(bands, axis=1), *map(run_band, range(0, length, width)))
+
+
+def attend(
+    queries: Heads, keys: Heads, values: Heads, mask: Mask, scale: float
+) -> tuple[Heads, Float[Array, "batch heads query key"]]:
+    """Returns the mixed values, and the float32 weights."""
+    logits = scale * jnp.einsum("bthd,bshd->bhts", queries, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf))
+    return jnp.einsum("bhts,bshd->bthd", weights.astype(values.dtype), values), weights

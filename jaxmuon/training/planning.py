@@ -1,0 +1,127 @@
+"""Will a run fit, and how much of it idles? Answered from shapes alone."""
+
+import math
+import os
+from typing import Any, cast
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from jaxmuon.training.config import Config
+from jaxmuon.training.mesh import abstract_mesh, build_mesh
+from jaxmuon.training.stages import active_sizes
+from jaxmuon.training.step import Trainer
+
+_MEANINGS = {
+    "weights": "float32 weights",
+    "optimizer_state": "optimizer state",
+    "compute_weights": "weights as a step gathers and casts them",
+    "gradients": "float32 gradients",
+    "activations": "saved activations",
+    "total": "in all, before a layer's working memory",
+}
+
+
+def plan_run(config: Config, *, compile: bool = False) -> dict[str, Any]:
+    """What `jaxmuon plan --json` prints. It leaves any accelerator alone, so call it before JAX is used."""
+    jax.config.update("jax_platforms", "cpu")
+    trainer = Trainer(config, build_mesh(config) if compile else cast(Mesh, abstract_mesh(config)))
+    pipe, stages = trainer.pipe, trainer.mesh.shape["stage"]
+    params = pipe.abstract_params()
+    plan = {
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
+        "active_parameters": sum(active_sizes(params, trainer.config.model).values()),
+        "devices": trainer.mesh.size,
+        "mesh": trainer.config.mesh.model_dump() | {"stage": stages},
+        "microbatches": trainer.config.batch.microbatches,
+        "idle_fraction": pipe.idle_fraction,
+        "layers_per_stage": [trainer.chunks[stage::stages] for stage in range(stages)],
+        "bytes_per_device": bytes_per_device(trainer),
+    }
+    return plan | {"compiled": compiled_bytes(trainer)} if compile else plan
+
+
+def bytes_per_device(trainer: Trainer) -> dict[str, int]:
+    """What a device holds all at once while a step runs, so their total is a lower bound."""
+    state = trainer.abstract_state
+    compute = jax.eval_shape(trainer.in_compute_dtype, state.params)
+    working = trainer.pipe.working_bytes(
+        compute, trainer.abstract_batch, None, state=state.expert_biases, frozen=trainer.frozen_stacks
+    )
+    copied = [
+        stack
+        for stack, held in state.params.items()
+        if (working.stacks[stack], compute[stack].dtype) != (_shard_bytes(held), held.dtype)
+    ]
+    sizes = {
+        "weights": _shard_bytes((state.params, state.expert_biases)),
+        "optimizer_state": _shard_bytes(state.optimizer),
+        "compute_weights": sum(working.stacks[stack] for stack in copied),
+        "gradients": working.gradients,
+        "activations": working.activations,
+    }
+    return sizes | {"total": sum(sizes.values())}
+
+
+def compiled_bytes(trainer: Trainer) -> dict[str, Any]:
+    """The compiler's account of one device's memory in the whole step, optimizer included."""
+    memory: Any = trainer.compile_step().memory_analysis()
+    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    return {
+        "platform": trainer.mesh.devices.flat[0].platform,
+        "arguments": arguments,
+        "temporaries": temporaries,
+        "total": arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+    }
+
+
+def describe_plan(plan: dict[str, Any]) -> str:
+    mesh = " ".join(f"mesh.{axis}={size}" for axis, size in plan["mesh"].items())
+    lines = [
+        f"Parameters  {plan['parameters']:,}, of which a token uses {plan['active_parameters']:,}",
+        f"Devices     {plan['devices']}: {mesh}",
+        f"Idle        {plan['idle_fraction']:.1%} at {plan['microbatches']} microbatches, with free communication",
+        "",
+        *(f"Stage {n:<5} {' | '.join(map(_span, chunks))}" for n, chunks in enumerate(plan["layers_per_stage"])),
+        "",
+        "On each device",
+        *(f"{_size(size):>11}  {_MEANINGS[name]}" for name, size in plan["bytes_per_device"].items()),
+    ]
+    if compiled := plan.get("compiled"):
+        lines += [
+            "",
+            f"As compiled for {compiled['platform']}",
+            f"{_size(compiled['arguments']):>11}  weights, optimizer state and a batch",
+            f"{_size(compiled['temporaries']):>11}  temporaries",
+            f"{_size(compiled['total']):>11}  in all",
+        ]
+    return "\n".join(lines)
+
+
+def check_fits(trainer: Trainer) -> None:
+    """Refuses a run whose lower bound is above the memory of its devices."""
+    sizes, devices = bytes_per_device(trainer), trainer.mesh.local_devices
+    if (stats := devices[0].memory_stats()) is not None:
+        limit, owner = stats["bytes_limit"], f"JAX may use {_size(stats['bytes_limit'])} of each"
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        limit, owner = memory // len(devices), f"the {len(devices)} here share this machine's {_size(memory)}"
+    if sizes["total"] > limit:
+        parts = ", ".join(f"{name.replace('_', ' ')} {_size(size)}" for name, size in sizes.items() if name != "total")
+        raise ValueError(
+            f"This run cannot fit. A device needs at least {_size(sizes['total'])} ({parts}), but {owner}. Use more "
+            "devices or more batch.microbatches; `jaxmuon plan` shows what a change would need."
+        )
+
+
+def _shard_bytes(tree: PyTree) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _span(paths: list[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:.2f} MiB"
