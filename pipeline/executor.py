@@ -63,6 +63,8 @@ class Executor:
         self.axes = (STAGE, *plan.batch_axes)
         # Were a weight typed as replicated, its gradient would hold a psum, which hangs when one stage reaches it.
         self.params, self.state, self.inputs, self.targets = vary((params, state, inputs, targets), self.axes)
+        self.dtypes = {stack: weights.dtype for stack, weights in params.items()}
+        self.params = jax.tree.map(_to_bits, self.params)
         self.key = None if key is None else jax.random.fold_in(key, jax.lax.axis_index(plan.batch_axes))
         self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
         zero = vary(jnp.int32(0), [STAGE])
@@ -119,13 +121,9 @@ class Executor:
             return carry
         return carry._replace(
             cotangents=floats(activations),
-            saved={t: _zeros(self.types[t], self.buffer_slots[layers].max() + 1) for t, layers in self.readers.items()},
-            kept={
-                number: _zeros(op.kept, self.kept_slots[op.layers].max() + 1)
-                for number, op in enumerate(self.ops)
-                if op.kept
-            },
-            grads={s: jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32)) for s, w in self.params.items()},
+            saved={t: _buffer(self.types[t], self.buffer_slots[layers]) for t, layers in self.readers.items()},
+            kept={n: _buffer(op.kept, self.kept_slots[op.layers]) for n, op in enumerate(self.ops) if op.kept},
+            grads={s: jnp.zeros_like(self.params[s], jnp.promote_types(t, "float32")) for s, t in self.dtypes.items()},
         )
 
     def _run_chunk(self, step: Callable[..., _Carry], work: Int[Array, " 2"], carry: _Carry, reverse: bool) -> _Carry:
@@ -166,10 +164,10 @@ class Executor:
         if op.reads is None:
             x = self._microbatch(self.inputs, microbatch)
         else:
-            x = _at(carry.saved[op.reads], jnp.asarray(self.buffer_slots)[layer, microbatch])
+            x = _get(carry.saved[op.reads], jnp.asarray(self.buffer_slots)[layer, microbatch], self.types[op.reads])
         y, stats, pullback = differentiate(op.apply, *self._arguments(op.stacks, x, layer, microbatch))
         if op.kept:  # Nothing then reads what was just computed in their place, and the compiler drops that work.
-            kept = _at(carry.kept[number], jnp.asarray(self.kept_slots)[layer, microbatch])
+            kept = _get(carry.kept[number], jnp.asarray(self.kept_slots)[layer, microbatch], op.kept)
             leaves, structure = jax.tree.flatten(pullback)
             pullback = structure.unflatten(kept.get(index, leaf) for index, leaf in enumerate(leaves))
         grads, cotangent = pullback(vary(weight, self.axes) if op.writes is None else carry.cotangents[op.writes])
@@ -198,6 +196,7 @@ class Executor:
             {stack: held[stack][self._index(stack, layer)] for stack in stacks if stack in held}
             for held in (self.params, self.state)
         )
+        params = {stack: _from_bits(weights, self.dtypes[stack]) for stack, weights in params.items()}
         key = None if self.key is None else jax.random.fold_in(jax.random.fold_in(self.key, layer), microbatch)
         return params, state, x, self._microbatch(self.targets, microbatch), key
 
@@ -241,8 +240,25 @@ def _slots(plan: Plan, buffers: Iterable[list[int]]) -> Int[np.ndarray, "layers 
     return slots
 
 
-def _set(tree: PyTree, index: Index, values: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf, value: leaf.at[index].set(value), tree, values)
+def _buffer(types: PyTree, slots: Int[np.ndarray, "..."]) -> PyTree:
+    return jax.tree.map(_to_bits, _zeros(types, slots.max() + 1))
+
+
+def _set(buffer: PyTree, index: Index, values: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, value: leaf.at[index].set(_to_bits(value)), buffer, values)
+
+
+def _get(buffer: PyTree, index: Index, types: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, wanted: _from_bits(leaf[index], wanted.dtype), buffer, types)
+
+
+def _to_bits(x: Array) -> Array:
+    """To read or write one slot of a bfloat16 array, XLA's CPU compiler would make a float32 copy of all of it."""
+    return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def _from_bits(x: Array, dtype: Any) -> Array:
+    return jax.lax.bitcast_convert_type(x, dtype) if dtype == jnp.bfloat16 else x
 
 
 def _at(tree: PyTree, index: Index | int) -> PyTree:

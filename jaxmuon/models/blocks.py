@@ -1,4 +1,4 @@
-"""Runs a function over a sequence a block at a time, so that its intermediate results never exist whole."""
+"""Runs a function over an axis a block at a time, so that its intermediate results never exist whole."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,9 @@ from jaxtyping import Array, PyTree
 
 
 def map_blocks(fn: Callable[[PyTree, PyTree], PyTree], rows: PyTree, shared: PyTree, most: int) -> PyTree:
-    """`fn(rows, shared)`, for a function that treats each position on axis 1 of `rows` alone, and keeps that axis.
+    """`fn(rows, shared)`, for at most `most` positions on axis 1 of `rows` at a time. The results join on that axis.
 
-    It takes at most `most` positions at a time, and the backward pass recomputes each block.
+    The last block is padded with zeros. If there are several, the backward pass recomputes each.
     """
     length = jax.tree.leaves(rows)[0].shape[1]
     count = -(-length // most)

@@ -25,15 +25,12 @@ def map_queries(fn: Callable[[PyTree, PyTree, Mask], PyTree], queries: PyTree, k
         positions, queries = rows
         return fn(queries, keys, positions[..., None] >= jnp.arange(jax.tree.leaves(keys)[0].shape[1]))
 
+    # `map_blocks` recomputes only where it loops, and a band of one block must not be saved either.
+    run = jax.checkpoint(run_block) if width == QUERY_BLOCK < length else run_block
+
     def run_band(start: int) -> PyTree:
         rows = jax.tree.map(lambda x: x[:, start : start + width], (jnp.arange(length)[None], queries))
-        run = run_block if length <= QUERY_BLOCK else jax.checkpoint(run_block)
-        return map_blocks(
-            run if width == QUERY_BLOCK else run_block,
-            rows,
-            jax.tree.map(lambda x: x[:, : start + width], keys),
-            QUERY_BLOCK,
-        )
+        return map_blocks(run, rows, jax.tree.map(lambda x: x[:, : start + width], keys), QUERY_BLOCK)
 
     return jax.tree.map(lambda *bands: jnp.concatenate(bands, axis=1), *map(run_band, range(0, length, width)))
 

@@ -1,7 +1,5 @@
 """Tokens to vectors, and vectors to logits and their loss. Each device may hold one run of the vocabulary."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -16,7 +14,7 @@ Tokens = Int[Array, "batch seq"]
 Vectors = Float[Array, "vocab hidden"]
 
 _LOSS_BLOCKS = 8
-_FEWEST_TOKENS = 256  # In a block, for its product to be worth reading the weights.
+_FEWEST_VECTORS = 1024  # In a block. Its logits are then no larger than a layer's own activations.
 
 
 class Embedding(nnx.Module):
@@ -55,20 +53,27 @@ def logits(x: Hidden, vectors: Vectors) -> Logits:
 
 @jax.named_scope("loss")
 def cross_entropy(head: Head | Embedding, x: Hidden, targets: Tokens) -> Float[Array, "batch seq"]:
-    """The loss of each target. The logits exist for one block of tokens at a time."""
-    rows = head.axes.gather(x).reshape(1, targets.size, -1), targets.reshape(1, -1)
-    size = max(-(-targets.size // _LOSS_BLOCKS), _FEWEST_TOKENS)
-    return map_blocks(functools.partial(_block_loss, head.axes), rows, head.vectors, size).reshape(targets.shape)
+    """The loss of each target. The logits exist for one block of the vocabulary at a time.
 
+    Blocks of tokens would each make a gradient as large as the head.
+    """
+    axes, vectors = head.axes, head.vectors
+    places = _local(targets, vectors, axes)
 
-def _block_loss(axes: Axes, rows: tuple[Hidden, Tokens], vectors: Vectors) -> Float[Array, "batch seq"]:
-    x, targets = rows
-    scores = logits(x, vectors)
-    largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
-    shifted = scores - (jax.lax.pmax(largest, axes.tensor) if axes.tensor else largest)
-    is_target = _local(targets, vectors, axes)[..., None] == jnp.arange(len(vectors))
-    total, target = jax.lax.psum((jnp.exp(shifted).sum(-1), jnp.where(is_target, shifted, 0).sum(-1)), axes.tensor)
-    return jnp.log(total) - target
+    def score_block(rows: tuple[Array, Array], x: Hidden) -> tuple[Array, Array]:
+        (numbers,), (block,) = rows
+        scores = logits(x, block)
+        total = jax.nn.logsumexp(jnp.where(numbers > 0, scores, -jnp.inf), axis=-1)
+        target = jnp.sum(scores, axis=-1, where=places[..., None] + 1 == numbers)
+        return total[None, None], target[None, None]
+
+    rows = jnp.arange(1, len(vectors) + 1)[None], vectors[None]  # Padding gets the number 0.
+    size = max(-(-len(vectors) // _LOSS_BLOCKS), _FEWEST_VECTORS)
+    (totals,), (found,) = map_blocks(score_block, rows, axes.gather(x), size)
+    largest = jax.lax.stop_gradient(totals).max(0)
+    largest = jax.lax.pmax(largest, axes.tensor) if axes.tensor else largest
+    total, target = jax.lax.psum((jnp.exp(totals - largest).sum(0), found.sum(0)), axes.tensor)
+    return jnp.log(total) + (largest - target)
 
 
 def _local(tokens: Tokens, vectors: Vectors, axes: Axes) -> Tokens:

@@ -20,6 +20,11 @@ def test_each_epoch_has_every_sample_in_a_new_order_that_the_seed_fixes():
     assert starts(1, range(4)) != first
 
 
+def test_a_process_reads_its_own_rows_of_each_batch():
+    whole, own = (shuffled_batches(TRAINING, 4, 0, rows)[3] for rows in (slice(None), np.array([1, 3])))
+    np.testing.assert_array_equal(own, whole[1::2])
+
+
 def test_held_out_batches_span_the_samples():
     assert [batch[:, 0].tolist() for batch in spread_batches(TRAINING, 2, most=2)] == [[0, 20], [40, 60]]
     assert [batch[:, 0].tolist() for batch in spread_batches(HELD_OUT[:2], 4, most=9)] == [[80, 80, 85, 85]]

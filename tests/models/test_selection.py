@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmuon.models.attention import select_keys
+from jaxmuon.models.indexer import select_keys
 from jaxmuon.models.moe import update_expert_bias
 
 
 def test_tied_scores_select_no_more_keys_than_asked():
-    (selected,) = select_keys(jnp.zeros((1, 6, 6)), 3)
-    assert selected.sum(-1).tolist() == [1, 2, 3, 3, 3, 3]
-    assert not np.triu(selected, 1).any()
+    causal = np.tri(6, dtype=bool)
+    (selected,) = select_keys(jnp.tile(jnp.array([-0.0, 0.0]), (1, 6, 3)), causal[None], 3)
+    np.testing.assert_array_equal(selected, causal & (np.arange(6) < 3))
 
 
 def test_the_expert_bias_compares_loads_exactly():

@@ -177,6 +177,19 @@ class Gain(nnx.Module):
         return self.gain * x + self.offset
 
 
+def test_weights_cut_among_replicas_and_frozen_stacks():
+    layers, expected = short_model_and_reference()
+    pipe = pipeline.Pipeline(layers, cross_entropy, make_mesh(stage=2, data=2), microbatches=2, shard_weights=True)
+    params, tied = pipe.params(), "tied/layers/0/embedding"
+    assert params[tied].addressable_shards[0].data.shape == (11, WIDTH // 2)
+    (loss, _), grads = pipe.value_and_grad(params, TOKENS, TARGETS)
+    assert_matches(pipe, loss, grads, expected)
+    _, rest = pipe.value_and_grad(params, TOKENS, TARGETS, frozen=[tied])
+    chex.assert_trees_all_close(rest, grads | {tied: jnp.zeros_like(grads[tied])}, atol=1e-7)
+    sizes = [pipe.working_bytes(params, TOKENS, TARGETS, frozen=frozen).gradients for frozen in ([], [tied])]
+    assert sizes[0] - sizes[1] == params[tied].nbytes
+
+
 def test_state_is_read_and_statistics_count_each_row_once():
     layers = [Gain(1, i) for i in (1, 2, 3)]
     layers[0].rows = nnx.Intermediate((5,))  # As an earlier call leaves it.

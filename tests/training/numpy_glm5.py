@@ -19,8 +19,9 @@ def cross_entropy(logits, targets):
 
 
 class NumpyGlm5:
-    def __init__(self, folder):
-        self.config = json.loads((folder / "config.json").read_text())
+    def __init__(self, folder, depths=1, **changes):
+        self.depths = depths
+        self.config = json.loads((folder / "config.json").read_text()) | changes
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         self.w = {name.removeprefix("model.").removesuffix(".weight"): np.float64(t) for name, t in tensors.items()}
 
@@ -34,10 +35,13 @@ class NumpyGlm5:
             h = self.layer(n, h, terms, loads)
         terms["lm_loss"] = cross_entropy(self.rms(h, "norm") @ head.T, tokens[1:])
         if self.config["num_nextn_predict_layers"]:
-            at = f"layers.{layers}."
-            both = np.hstack([self.rms(embed[[*tokens[1:-1], 0]], at + "enorm"), self.rms(h, at + "hnorm")])
-            h = self.layer(layers, both @ self.w[at + "eh_proj"].T, terms, loads)
-            terms["mtp_loss"] = cross_entropy((self.rms(h, at + "shared_head.norm") @ head.T)[:-1], tokens[2:])
+            at, terms["mtp_loss"] = f"layers.{layers}.", 0
+            for depth in range(1, self.depths + 1):
+                ahead = embed[[*tokens[depth:-1], *[0] * depth]]
+                both = np.hstack([self.rms(ahead, at + "enorm"), self.rms(h, at + "hnorm")])
+                h = self.layer(layers, both @ self.w[at + "eh_proj"].T, terms, loads)
+                logits = self.rms(h, at + "shared_head.norm") @ head.T
+                terms["mtp_loss"] += cross_entropy(logits[:-depth], tokens[depth + 1 :]) / self.depths
         return terms, loads
 
     def layer(self, n, h, terms, loads):
@@ -48,7 +52,8 @@ class NumpyGlm5:
         x = self.rms(h, at + "post_attention_layernorm")
         if at + "mlp.gate" not in self.w:
             return h + self.ffn(x, at + "mlp.")
-        mixed, balance_loss, loads[n] = self.moe(x, at + "mlp.")
+        mixed, balance_loss, load = self.moe(x, at + "mlp.")
+        loads[n] = loads.get(n, 0) + load
         terms["balance_loss"] += balance_loss
         return h + mixed
 

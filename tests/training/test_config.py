@@ -54,7 +54,7 @@ def test_the_recipe_fits_the_devices_there_are(monkeypatch, devices, stages):
     available = jax.devices("cpu")[:devices]
     monkeypatch.setattr(jax, "devices", lambda: available)
     assert dict(build_mesh(load_config("glm5-tiny")).shape) == {"stage": stages, "data": 1, "expert": 1, "tensor": 1}
-    with pytest.raises(ValueError, match=f"more than the {devices} cpu devices here. Set mesh.stage to {devices}"):
+    with pytest.raises(ValueError, match=f"make 5 devices, but there are {devices} .cpu.. Set them to multiply"):
         build_mesh(load_config("glm5-tiny", ["mesh.stage=5"]))
 
 

@@ -1,6 +1,11 @@
 """Every layout trains the plain one-device model."""
 
 import functools
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,38 +13,62 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.data.batches import shuffled_batches, split_samples
 from jaxmuon.data.text import read_standard_library
-from jaxmuon.models.glm5 import Glm5
+from jaxmuon.models.glm5 import abstract_glm5
+from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config_files import load_config
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
+SHORT = ["steps=5", "batch.size=8", "data.seq_len=48"]
 BATCHES = shuffled_batches(split_samples(read_standard_library(), 48, 0.05)[0], size=8, seed=0)
-LAYOUTS = [
-    "mesh.stage=1 batch.microbatches=1",
-    "mesh.stage=2",
-    pytest.param("mesh.stage=4", marks=pytest.mark.slow),
-    "mesh.stage=2 mesh.data=2",
-    pytest.param("mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe", marks=pytest.mark.slow),
+ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
+EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
+SLOW_LAYOUTS = [
+    "mesh.stage=4 pipeline.recompute=none",
+    "mesh.stage=1 mesh.tensor=2",
+    "mesh.stage=1 mesh.data=4 mesh.expert=2 batch.microbatches=2",
+    "mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe",
 ]
 
 
+def plain_weights(stacks, places):
+    stacks = jax.device_get(stacks)
+    return {
+        path: stacks[stack] if stage is None else stacks[stack][stage, slot]
+        for path, (stack, stage, slot) in places.items()
+        if stack in stacks
+    }
+
+
 @functools.cache
-def curve(overrides):
-    config = load_config("glm5-tiny", ["batch.size=8", *overrides.split()])
+def five_steps(overrides):
+    """The metrics of each step, and the weights before and after."""
+    config = load_config("glm5-tiny", [*SHORT, *overrides.split()])
     trainer = Trainer(config, build_mesh(config))
     state, steps = trainer.init(), []
-    for step in range(6):
+    before = jax.tree.map(np.copy, plain_weights(state.params, trainer.pipe.places))
+    for step in range(5):
         state, metrics = trainer.step(state, BATCHES[step])
         steps.append(jax.device_get(metrics))
-    return {name: np.array([metrics[name] for metrics in steps]) for name in ("loss", "grad_norm")}
+    return steps, before, plain_weights(state.params, trainer.pipe.places)
+
+
+def assert_trains_as_one_device(steps, after):
+    expected_steps, before, expected_after = five_steps(ONE_DEVICE)
+    for name in ("loss", "grad_norm"):
+        assert steps[0][name] == pytest.approx(expected_steps[0][name], rel=1e-5)
+        assert [step[name] for step in steps] == pytest.approx([step[name] for step in expected_steps], rel=1e-4)
+    for path, expected in expected_after.items():
+        assert np.linalg.norm(after[path] - expected) < 1e-3 * np.linalg.norm(expected - before[path]), path
 
 
 def plain_loss(model, tokens):
     def cross_entropy(hidden, targets):
-        return optax.softmax_cross_entropy_with_integer_labels(model.head.logits(hidden), targets).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ model.head.kernel[...], targets).mean()
 
     def run(block, hidden, loss):
         hidden, indexer_loss, routing = block(hidden)
@@ -54,27 +83,63 @@ def plain_loss(model, tokens):
     return loss + 0.3 * cross_entropy(model.mtp.norm(hidden)[:, :-1], tokens[:, 2:])
 
 
-@pytest.fixture(scope="module")
-def plain():
-    model = Glm5(load_config("glm5-tiny").model, nnx.Rngs(0))
+def test_one_device_equals_the_plain_model():
+    steps, before, _ = five_steps(ONE_DEVICE)
+    model = abstract_glm5(load_config("glm5-tiny").model)
+    for keys, variable in nnx.to_flat_state(nnx.state(model)):
+        variable.set_value(jnp.asarray(before.get("/".join(map(str, keys)), np.zeros(variable.shape, np.float32))))
     loss, grads = nnx.jit(nnx.value_and_grad(plain_loss))(model, BATCHES[0])
     norm = np.sqrt(sum(np.sum(np.float64(grad) ** 2) for grad in jax.tree.leaves(grads)))
-    # So the comparison below would notice an embedding that counted twice.
-    assert np.hypot(norm, np.linalg.norm(grads["embed"]["embedding"][...])) > 1.01 * norm
-    return float(loss), norm
+    assert (steps[0]["loss"], steps[0]["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
+    assert steps[-1]["loss"] < 0.97 * steps[0]["loss"]
+    # So that comparison would notice an embedding that counted twice.
+    assert np.hypot(norm, np.linalg.norm(leaves_by_path(grads)["embed/embedding"])) > 1.01 * norm
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_first_step_equals_the_plain_model_and_the_curves_agree(layout, plain):
-    got = curve(layout)
-    assert (got["loss"][0], got["grad_norm"][0]) == pytest.approx(plain, rel=1e-5)
-    assert got["loss"][-1] < 0.95 * got["loss"][0]
-    np.testing.assert_allclose(got["loss"], curve(LAYOUTS[0])["loss"], rtol=1e-4)
-    np.testing.assert_allclose(got["grad_norm"], curve(LAYOUTS[0])["grad_norm"], rtol=1e-3)
+def test_fresh_weights_are_independent_draws():
+    _, weights, _ = five_steps(ONE_DEVICE)
+    matrices = [weight for weight in weights.values() if weight.ndim > 1]
+    assert [weight.std() for weight in matrices] == pytest.approx([0.02] * len(matrices), rel=0.15)
+    assert len({weight.flat[0] for weight in matrices}) == len(matrices)
+    assert all(np.all(weight == path.endswith("/scale")) for path, weight in weights.items() if weight.ndim == 1)
+
+
+@pytest.mark.parametrize("layout", [EVERY_AXIS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_LAYOUTS)])
+def test_a_layout_trains_as_one_device(layout):
+    steps, before, after = five_steps(layout)
+    for path, weight in five_steps(ONE_DEVICE)[1].items():
+        np.testing.assert_allclose(before[path], weight, rtol=1e-6, err_msg=path)
+    assert_trains_as_one_device(steps, after)
 
 
 @pytest.mark.slow
 def test_bfloat16_follows_float32():
-    half, full = curve("mesh.stage=2 dtype=bfloat16")["loss"], curve(LAYOUTS[0])["loss"]
-    np.testing.assert_allclose(half, full, rtol=5e-3)
-    assert np.any(np.abs(half - full) > 1e-5)
+    half, full = ([step["loss"] for step in five_steps(x)[0]] for x in (f"{EVERY_AXIS} dtype=bfloat16", ONE_DEVICE))
+    assert half == pytest.approx(full, rel=5e-3)
+    assert half != pytest.approx(full, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_two_processes_train_as_one_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny", *SHORT, f"output_dir={tmp_path}"]
+    command += f"mesh.stage=1 mesh.data=2 mesh.expert=2 --coordinator {address} --processes 2 --process-id".split()
+    processes = [subprocess.Popen([*command, index], stdout=subprocess.PIPE, text=True) for index in "01"]
+    try:
+        leader, follower = (process.communicate(timeout=600)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    assert ("step 5/5" in leader, "step" in follower) == (True, False)
+    with ocp.training.Checkpointer(tmp_path / "checkpoints") as checkpointer:
+        places = {
+            p: (x["stack"], x["stage"], x["slot"])
+            for p, x in checkpointer.metadata(5).custom_metadata["places"].items()
+        }
+        saved = checkpointer.metadata(5).metadata
+        params = checkpointer.load(5, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), saved))["params"]
+    steps = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert_trains_as_one_device(steps, plain_weights(params, places))

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from numpy_glm5 import NumpyGlm5
@@ -23,22 +24,29 @@ def test_the_numpy_model_matches_transformers(data_dir):
     assert np.mean(losses) == pytest.approx(expected["loss"], abs=2e-5)
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_loss_terms_and_expert_biases(tied, tmp_path):
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "loss.mtp_depths=3",
+        pytest.param("model.tie_word_embeddings=true mesh.tensor=2 loss.dense_attention=true", marks=pytest.mark.slow),
+    ],
+)
+def test_loss_terms_and_expert_biases(variant, tmp_path):
     overrides = "mesh.stage=2 mesh.data=2 batch.size=8 batch.microbatches=2 model.index_topk=5 model.index_n_heads=16"
     weights = "loss.mtp_weight=0.3 loss.balance_weight=0.05 loss.indexer_weight=0.7 optimizer.name=adamw"
-    config = load_config("glm5-tiny", [*overrides.split(), *weights.split(), f"model.tie_word_embeddings={tied}"])
+    config = load_config("glm5-tiny", f"{overrides} {weights} {variant} data.seq_len=12".split())
     model, rng = Glm5(config.model, nnx.Rngs(0)), np.random.default_rng(1)
     # Initial weights are so small, and norms so alike, that a wrong formula could pass.
     nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
     save_pretrained(model, tmp_path)
-    terms, loads = zip(*map(NumpyGlm5(tmp_path).terms, TOKENS), strict=True)
+    reference = NumpyGlm5(tmp_path, config.loss.mtp_depths, index_topk=12 if config.loss.dense_attention else 5)
+    terms, loads = zip(*map(reference.terms, TOKENS), strict=True)
     expected = {name: np.mean([row[name] for row in terms]) for name in terms[0]}
     expected["loss"] = expected["lm_loss"] + 0.3 * expected["mtp_loss"]
     expected["loss"] += 0.05 * expected["balance_loss"] + 0.7 * expected["indexer_loss"]
 
     trainer = Trainer(config, build_mesh(config))
-    state = trainer.start(model)
+    state = trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...)))
     assert trainer.evaluate(state, TOKENS) == pytest.approx(expected["lm_loss"], rel=1e-5)
     state, metrics = trainer.step(state, TOKENS)
     assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
@@ -48,6 +56,23 @@ def test_loss_terms_and_expert_biases(tied, tmp_path):
     for n, path in enumerate(after, start=1):
         load = sum(row[n] for row in loads)
         np.testing.assert_allclose(after[path], before[path] + 0.001 * np.sign(load.mean() - load), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_frozen_weights_keep_their_bits_and_stay_out_of_the_norm():
+    frozen = 'optimizer.frozen={"layers/1/*": true, "*/indexer/*": false, "*": true}'
+    config = load_config(
+        "glm5-tiny", [frozen, "batch.size=8", "data.seq_len=12", "optimizer.name=adamw", "optimizer.clip_norm=null"]
+    )
+    trainer = Trainer(config, build_mesh(config))
+    before = leaves_by_path(trainer.pipe.unstack(trainer.init().params))
+    state, metrics = trainer.step(trainer.init(), TOKENS)
+    for path, after in leaves_by_path(trainer.pipe.unstack(state.params)).items():
+        assert np.any(after != before[path]) == ("/indexer/" in path and "layers/1/" not in path), path
+    moments = leaves_by_path(state.optimizer["muon"].mu)
+    assert all("/indexer/" in stack for stack in moments)
+    tenths = [mu for path, mu in leaves_by_path(trainer.pipe.unstack(moments)).items() if "layers/1/" not in path]
+    assert metrics["grad_norm"] == pytest.approx(10 * optax.tree.norm(tenths), rel=1e-5)
 
 
 def test_the_indexer_loss_trains_the_indexer_and_nothing_else(data_dir):
