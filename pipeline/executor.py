@@ -196,6 +196,10 @@ class Executor:
             {stack: held[stack][self._index(stack, layer)] for stack in stacks if stack in held}
             for held in (self.params, self.state)
         )
+        # Or the compiler would hoist whatever a layer makes of a tied weight out of the loops, and hold it all step.
+        params |= {
+            stack: jax.lax.optimization_barrier((params[stack], layer))[0] for stack in params if stack in self.tied
+        }
         params = {stack: _from_bits(weights, self.dtypes[stack]) for stack, weights in params.items()}
         key = None if self.key is None else jax.random.fold_in(jax.random.fold_in(self.key, layer), microbatch)
         return params, state, x, self._microbatch(self.targets, microbatch), key

@@ -34,7 +34,7 @@ def build_mesh(config: Config, processes: int = 1) -> Mesh:
     """
     shape = abstract_mesh(config).axis_sizes
     own = min(-(-math.prod(shape) // processes), MAX_CPU_DEVICES)
-    if jax.config.values["jax_num_cpu_devices"] < own:
+    if max(jax.config.values["jax_num_cpu_devices"], 1) < own:
         jax.config.update("jax_num_cpu_devices", own)
     devices = jax.devices()
     if config.mesh.stage == "auto" and len(devices) < math.prod(shape):

@@ -36,8 +36,9 @@ def on_four_devices(*arguments):
 
 @jax.jit(static_argnums=0)
 def output_and_gradients(mix, experts):
-    output, pullback = jax.vjp(lambda x, gates, weights: mix(x, experts, gates, weights), X, GATES, WEIGHTS)
-    return output, pullback(PROBE)
+    *inputs, probe = jax.tree.map(jnp.asarray, (X, GATES, WEIGHTS, PROBE))
+    output, pullback = jax.vjp(lambda x, gates, weights: mix(x, experts, gates, weights), *inputs)
+    return output, pullback(probe)
 
 
 @pytest.mark.parametrize("mix", [mix_experts, on_four_devices])
