@@ -38,7 +38,20 @@ def map_queries(fn: Callable[[PyTree, PyTree, Mask], PyTree], queries: PyTree, k
 def attend(
     queries: Heads, keys: Heads, values: Heads, mask: Mask, scale: float
 ) -> tuple[Heads, Float[Array, "batch heads query key"]]:
-    """Returns the mixed values, and the float32 weights."""
-    logits = scale * jnp.einsum("bthd,bshd->bhts", queries, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf))
-    return jnp.einsum("bhts,bshd->bthd", weights.astype(values.dtype), values), weights
+    """Returns the mixed values, and the float32 weights. A run of query heads may share each key and value head."""
+    (batch, length, heads, _), groups = queries.shape, keys.shape[2]
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    logits = jnp.matmul(queries.reshape(batch, groups, -1, keys.shape[-1]), keys.mT, preferred_element_type=jnp.float32)
+    logits = scale * logits.reshape(batch, heads, length, -1)
+    weights = _softmax(logits + jnp.where(mask[:, None], 0, -jnp.inf))  # A sum leaves no mask to save.
+    mixed = weights.astype(values.dtype).reshape(batch, groups, -1, values.shape[2]) @ values
+    return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2), weights
+
+
+@jax.custom_jvp
+def _softmax(logits: Float[Array, "*rows key"]) -> Float[Array, "*rows key"]:
+    """Its gradient needs only its result, which is saved anyway. JAX's would save the exponentials too."""
+    return jax.nn.softmax(logits)
+
+
+_softmax.defjvps(lambda tangent, weights, _: weights * (tangent - jnp.sum(weights * tangent, -1, keepdims=True)))

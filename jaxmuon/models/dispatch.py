@@ -20,6 +20,9 @@ Gates = Float[Array, "tokens chosen"]
 Weights = tuple[Float[Array, "experts hidden width"], Float[Array, "experts hidden width"], Float[Array, "..."]]
 
 _ROUND_SLACK = 1.25  # A round has room for this multiple of an even load, so that most steps need one.
+_TILE_SLACK = 1.125  # Likewise for an expert's tiles.
+# Fetching an expert's weights takes as long as so many rows do: measured in float32 on a CPU, and bfloat16 on an H100.
+_TILE_COST_FULL, _TILE_COST_HALF = 64, 768
 
 
 class _Pieces(NamedTuple):
@@ -42,7 +45,7 @@ def mix_experts(x: Rows, experts: Choices, gates: Gates, weights: Weights, axes:
 
 
 def _on_this_device(x: Rows, experts: Choices, gates: Gates, weights: Weights) -> Rows:
-    return _sum_pieces(_feed_forward, _tiles(experts, len(weights[0])), experts, x, gates, weights)
+    return _sum_pieces(_feed_forward, _tiles(experts, len(weights[0]), x.dtype), experts, x, gates, weights)
 
 
 def _feed_forward(experts: Choices, x: Rows, gates: Gates, weights: Weights) -> Rows:
@@ -59,9 +62,9 @@ def _exchange(axes: tuple[str, ...], experts: Choices, x: Rows, gates: Gates, we
     return swap(_on_this_device(*swap((x, own, gates)), weights))
 
 
-def _tiles(experts: Choices, count: int) -> _Pieces:
+def _tiles(experts: Choices, count: int, dtype: jnp.dtype) -> _Pieces:
     """Cuts each expert's choices into tiles. Choices of the expert `count` are padding, and get none."""
-    size, together = tile_size(experts.size, count)
+    size, together = _tile_shape(experts.size, count, dtype)
     order, starts, ends = _sort(experts, count)
     tiles = -((starts - ends) // size)
     number = jnp.arange(-((experts.size // size + count) // -together) * together).reshape(-1, together)
@@ -70,9 +73,12 @@ def _tiles(experts: Choices, count: int) -> _Pieces:
     return _Pieces(-(tiles.sum() // -together), _runs(order, first, ends[expert], size), expert)
 
 
-def tile_size(n, count):
-    size = 2 ** int(math.log2(8 * math.sqrt(n / count)))
-    return size, max(min(n // size // 8, 4), 1)
+def _tile_shape(choices: int, experts: int, dtype: jnp.dtype) -> tuple[int, int]:
+    """The rows of a tile, and the tiles of a piece. Small tiles read the weights often, and large ones are padded."""
+    load, overhead = choices / experts, _TILE_COST_FULL if dtype == jnp.float32 else _TILE_COST_HALF
+    tiles = max(round(math.sqrt(load / (2 * overhead))), 1)
+    size = 16 * math.ceil(_TILE_SLACK * load / tiles / 16)
+    return size, max(min(6 * overhead // size, experts // 2, 8), 1)
 
 
 def _rounds(devices: Choices, axes: tuple[str, ...]) -> _Pieces:

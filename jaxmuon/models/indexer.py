@@ -1,10 +1,12 @@
 """The indexer of DeepSeek sparse attention (arXiv 2512.02556), which learns to choose the keys that a query reads."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
@@ -18,6 +20,7 @@ KeyMask = Bool[Array, "batch query key"]
 IndexKeys = Float[Array, "batch key dim"]
 
 _NORM_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
+_MIDDLE = np.uint32(2**31)
 
 
 class IndexQueries(NamedTuple):
@@ -58,10 +61,28 @@ def select_keys(scores: Scores, allowed: KeyMask, count: int) -> KeyMask:
     """Marks, for each query, the `count` best of the allowed keys. Of equal scores, the earlier key wins."""
     if count >= scores.shape[-1]:
         return allowed
-    # `top_k` ranks -0 below 0, and a comparison does not.
-    scores = jnp.where(allowed, jnp.where(scores == 0, 0, jax.lax.stop_gradient(scores)), -jnp.inf)
-    worst, place = (ranked[..., -1:] for ranked in jax.lax.top_k(scores, count))
-    return allowed & ((scores > worst) | ((scores == worst) & (jnp.arange(scores.shape[-1]) <= place)))
+    # Bisection, because `top_k` sorts, which takes many times as long. It runs on integers that order as the scores do.
+    bits = jax.lax.bitcast_convert_type(jnp.abs(jax.lax.stop_gradient(scores)), jnp.uint32)
+    ranks = jnp.where(allowed, jnp.where(scores < 0, _MIDDLE - bits, _MIDDLE + bits), 0)
+    start, places = jnp.zeros_like(ranks[..., :1]), jnp.arange(ranks.shape[-1], dtype=jnp.uint32)
+    worst = _largest(lambda rank: _count(ranks >= rank) >= count, start, 32)
+    room = count - _count(ranks > worst)
+    end = _largest(lambda end: _count((ranks == worst) & (places < end)) <= room, start, len(places).bit_length())
+    return allowed & ((ranks > worst) | ((ranks == worst) & (places < end)))
+
+
+def _largest(holds: Callable[[Array], Array], zeros: Array, bits: int) -> Array:
+    """The largest integers of so many bits for which a condition holds, given that it then holds for all below."""
+
+    def try_bit(i: Array, found: Array) -> Array:
+        trial = found | jnp.uint32(1 << (bits - 1)) >> i.astype(jnp.uint32)
+        return jnp.where(holds(trial), trial, found)
+
+    return jax.lax.fori_loop(0, bits, try_bit, zeros)
+
+
+def _count(mask: KeyMask) -> Float[Array, "batch query 1"]:
+    return mask.sum(-1, keepdims=True, dtype=jnp.float32)
 
 
 def indexer_loss(scores: Scores, attention: Scores, selected: KeyMask) -> Float[Array, "batch query"]:

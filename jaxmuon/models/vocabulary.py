@@ -63,8 +63,8 @@ def cross_entropy(head: Head | Embedding, x: Hidden, targets: Tokens) -> Float[A
     def score_block(rows: tuple[Array, Array], x: Hidden) -> tuple[Array, Array]:
         (numbers,), (block,) = rows
         scores = logits(x, block)
-        total = jax.nn.logsumexp(jnp.where(numbers > 0, scores, -jnp.inf), axis=-1)
-        target = jnp.sum(scores, axis=-1, where=places[..., None] + 1 == numbers)
+        total = jax.nn.logsumexp(scores + jnp.where(numbers > 0, 0, -jnp.inf), axis=-1)
+        target = jnp.sum(scores * (places[..., None] + 1 == numbers), axis=-1)
         return total[None, None], target[None, None]
 
     rows = jnp.arange(1, len(vectors) + 1)[None], vectors[None]  # Padding gets the number 0.
