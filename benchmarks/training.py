@@ -19,7 +19,7 @@ from flax import nnx
 from measuring import interleave, print_header, print_row, quartiles_ms
 
 from jaxmuon.models import save_pretrained
-from jaxmuon.models.glm5 import abstract_glm5
+from jaxmuon.models.decoder import abstract_decoder
 from jaxmuon.training.config import Config
 from jaxmuon.training.config_files import load_config
 from jaxmuon.training.mesh import build_mesh
@@ -54,7 +54,7 @@ class Ours:
         self.tokens = jax.device_put(tokens, self.trainer.abstract_batch.sharding)
 
     def save(self, folder: str) -> None:
-        model = abstract_glm5(self.trainer.config.model)
+        model = abstract_decoder(self.trainer.config.model)
         nnx.update(model, self.trainer.pipe.unstack(self.state.params | self.state.expert_biases))
         save_pretrained(model, folder)
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxmuon", description="Pretrain GLM-5 with Muon across pipeline stages.")
+    parser = argparse.ArgumentParser(prog="jaxmuon", description="Train GLM-5 and Llama models with Muon.")
     commands = parser.add_subparsers(dest="command", required=True)
     config = argparse.ArgumentParser(add_help=False)
     config.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a recipe such as glm5-tiny")
@@ -32,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", parents=[config], help="start a run, or resume it from its latest checkpoint")
     train.set_defaults(run=_train)
+    train.add_argument("--profile", action="store_true", help="trace three steps, for TensorBoard or Perfetto")
     hosts = train.add_argument_group("several processes", "Give --distributed, or all of the other three.")
     hosts.add_argument("--distributed", action="store_true", help="find the others on a TPU pod, or under Slurm")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
@@ -42,6 +44,24 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(run=_plan)
     plan.add_argument("--compile", action="store_true", help="also compile the step, for simulated devices")
     plan.add_argument("--json", action="store_true", help="print one JSON object")
+
+    prepare = commands.add_parser("prepare", help="tokenise text into a Megatron .bin and .idx pair")
+    prepare.set_defaults(run=_prepare)
+    prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; a folder; or a glob")
+    prepare.add_argument("--tokenizer", metavar="NAME", required=True, help="bytes, a tokenizer.json or a hub name")
+    prepare.add_argument("--out", metavar="PREFIX", type=Path, required=True, help="writes PREFIX.bin and PREFIX.idx")
+    prepare.add_argument("--text-key", metavar="KEY", default="text", help="the field or column with the text")
+
+    export = commands.add_parser("export", help="write a run's latest checkpoint as a Hugging Face folder")
+    export.set_defaults(run=_export)
+    export.add_argument("folder", metavar="RUN_DIR", type=Path)
+    export.add_argument("out", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+
+    plot = commands.add_parser("plot", help="draw the metrics of runs side by side")
+    plot.set_defaults(run=_plot)
+    plot.add_argument("folders", metavar="RUN_DIR", type=Path, nargs="+")
+    plot.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .png, .svg or .pdf")
     return parser
 
 
@@ -57,15 +77,17 @@ def _checking() -> Iterator[None]:
 def _train(arguments: argparse.Namespace) -> None:
     from jaxmuon.training.config_files import load_config
     from jaxmuon.training.mesh import join_processes
-    from jaxmuon.training.run import Run
+    from jaxmuon.training.run import open_run
 
-    with _checking():
-        config = load_config(arguments.config, arguments.overrides)
-        explicit = arguments.coordinator, arguments.processes, arguments.process_id
-        if arguments.distributed or explicit != (None, None, None):
-            join_processes(*explicit)
-        run = Run(config, arguments.processes or 1)
-    run.train()
+    with contextlib.ExitStack() as stack:
+        with _checking():
+            config = load_config(arguments.config, arguments.overrides)
+            explicit = arguments.coordinator, arguments.processes, arguments.process_id
+            if arguments.distributed or explicit != (None, None, None):
+                join_processes(*explicit)
+            run = stack.enter_context(open_run(config, arguments.processes or 1))
+        if status := run.train(profile=arguments.profile):
+            sys.exit(status)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -75,3 +97,34 @@ def _plan(arguments: argparse.Namespace) -> None:
     with _checking():
         plan = plan_run(load_config(arguments.config, arguments.overrides), compile=arguments.compile)
     print(json.dumps(plan) if arguments.json else describe_plan(plan))
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    from jaxmuon.data.files import find_files
+    from jaxmuon.data.prepare import prepare
+    from jaxmuon.data.tokenizer import load_tokenizer
+
+    with _checking():
+        found, tokenizer = find_files(arguments.files), load_tokenizer(arguments.tokenizer)
+        documents, tokens = prepare(found.files, tokenizer, arguments.out, arguments.text_key)
+    ending = f"each ending in token {tokenizer.end[-1]}" if tokenizer.end else "with no token between them"
+    print(f"Wrote {tokens:,} tokens to {arguments.out}.bin and .idx.")
+    print(f"Files: {len(found.files):,}{found.describe_skipped()}. Documents: {documents:,}, {ending}.")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    import jax
+
+    from jaxmuon.training.export import export
+
+    jax.config.update("jax_platforms", "cpu")  # The run itself may be using the accelerators.
+    with _checking():
+        print(export(arguments.folder, arguments.out, arguments.dtype))
+
+
+def _plot(arguments: argparse.Namespace) -> None:
+    from jaxmuon.training.plotting import plot_runs
+
+    with _checking():
+        plot_runs(arguments.folders, arguments.out)
+    print(f"Wrote {arguments.out}.")

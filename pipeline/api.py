@@ -221,8 +221,8 @@ class Pipeline:
         """What a device holds throughout `value_and_grad` with these arguments, of which shapes are enough."""
         sizes = []
 
-        def measure(*arguments: Any) -> None:
-            sizes.append(self._executor(*arguments, frozen).working_bytes())
+        def measure(params: Stacked, state: Stacked, batch: PyTree, key: Any) -> None:
+            sizes.append(self._executor(params, state, batch, key, frozen).working_bytes())
 
         specs = jax.tree.map(lambda sharding: sharding.spec, self._argument_shardings())
         on_shards = jax.shard_map(measure, mesh=self._storage.mesh, in_specs=specs, out_specs=None)

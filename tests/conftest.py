@@ -17,3 +17,20 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def data_dir():
     return Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilation_cache(tmp_path_factory):
+    """Or the first run's folder would become the whole process's cache."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+
+
+@pytest.fixture
+def no_compiling():
+    def refuse(event, duration, **_):
+        assert "backend_compile" not in event
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(refuse)
+    yield
+    jax.monitoring.unregister_event_duration_listener(refuse)

@@ -1,4 +1,4 @@
-"""GLM-5 as a Flax NNX module, read from and written to Hugging Face folders."""
+"""GLM-5 and Llama as Flax NNX modules, read from and written to Hugging Face folders."""
 
 from jaxmuon.models.huggingface import load_pretrained, save_pretrained
 

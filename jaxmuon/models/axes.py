@@ -30,7 +30,7 @@ class Axes:
     def weight_specs(self) -> dict[str, PartitionSpec]:
         """The shards that the layers expect, by globs over paths. All other weights are whole."""
         rows, columns = PartitionSpec(self.tensor), PartitionSpec(None, self.tensor)
-        by_column = "q_b_proj", "kv_b_proj", "wq_b", "gate_proj", "up_proj"
+        by_column = "q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "wq_b", "gate_proj", "up_proj"
         return {
             "embed/embedding": rows,
             "head/kernel": columns,

@@ -14,19 +14,20 @@ Heads = Float[Array, "batch seq heads dim"]
 QUERY_BLOCK = 256
 # A band of queries leaves out the keys after its end. Four do 62.5% of the square's work, and each is compiled apart.
 _BANDS = 4
+BAND_UNIT = 64
 
 
 def map_queries(fn: Callable[[PyTree, PyTree, Mask], PyTree], queries: PyTree, keys: PyTree) -> PyTree:
     """`fn(queries, keys, causal_mask)`, for a function that treats each query alone. Axis 1 is the sequence."""
     length = jax.tree.leaves(queries)[0].shape[1]
-    width = QUERY_BLOCK * -(-length // (QUERY_BLOCK * _BANDS))
+    width = BAND_UNIT * -(-length // (BAND_UNIT * _BANDS))
 
     def run_block(rows: tuple[Array, PyTree], keys: PyTree) -> PyTree:
         positions, queries = rows
         return fn(queries, keys, positions[..., None] >= jnp.arange(jax.tree.leaves(keys)[0].shape[1]))
 
     # `map_blocks` recomputes only where it loops, and a band of one block must not be saved either.
-    run = jax.checkpoint(run_block) if width == QUERY_BLOCK < length else run_block
+    run = jax.checkpoint(run_block) if width <= QUERY_BLOCK < length else run_block
 
     def run_band(start: int) -> PyTree:
         rows = jax.tree.map(lambda x: x[:, start : start + width], (jnp.arange(length)[None], queries))

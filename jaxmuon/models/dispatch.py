@@ -26,9 +26,9 @@ _TILE_COST_FULL, _TILE_COST_HALF = 64, 768
 
 
 class _Pieces(NamedTuple):
-    """Piece i < `count` takes the flat `choices[i]`, where one past the end is padding, and `weights[expert[i]]`."""
+    """Piece i < `used` takes the flat `choices[i]`, where one past the end is padding, and `weights[expert[i]]`."""
 
-    count: Int[Array, ""]
+    used: Int[Array, ""]
     choices: Int[Array, "most size"]
     expert: Int[Array, " most"] | None
 
@@ -55,11 +55,11 @@ def _feed_forward(experts: Choices, x: Rows, gates: Gates, weights: Weights) -> 
 
 
 def _exchange(axes: tuple[str, ...], experts: Choices, x: Rows, gates: Gates, weights: Weights) -> Rows:
-    def swap(rows: Any) -> Any:
+    def swap(rows: Array) -> Array:
         return jax.lax.all_to_all(rows, axes, 0, 0, tiled=True)
 
     own = jnp.where(experts < 0, len(weights[0]), experts % len(weights[0]))
-    return swap(_on_this_device(*swap((x, own, gates)), weights))
+    return swap(_on_this_device(swap(x), swap(own), swap(gates), weights))
 
 
 def _tiles(experts: Choices, count: int, dtype: jnp.dtype) -> _Pieces:
@@ -114,7 +114,7 @@ def _sum_pieces(fn: Callable[..., Rows], pieces: _Pieces, experts: Choices, *inp
         places = _places(pieces, i, experts)
         return _add(total, places[0], fn(_take(experts, places[1], -1), *jax.tree.map(_take, inputs, places)))
 
-    return jax.lax.fori_loop(0, pieces.count, add_piece, jnp.zeros_like(inputs[0], jnp.float32)).astype(inputs[0].dtype)
+    return jax.lax.fori_loop(0, pieces.used, add_piece, jnp.zeros_like(inputs[0], jnp.float32)).astype(inputs[0].dtype)
 
 
 def _backward(fn: Callable[..., Rows], saved: tuple[Any, ...], cotangent: Rows) -> tuple[Any, ...]:
@@ -128,7 +128,7 @@ def _backward(fn: Callable[..., Rows], saved: tuple[Any, ...], cotangent: Rows) 
         return jax.tree.map(_add, totals, places, pullback(_take(cotangent, places[0])))
 
     totals = jax.lax.fori_loop(
-        0, pieces.count, add_piece, jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), inputs)
+        0, pieces.used, add_piece, jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), inputs)
     )
     return None, None, *jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmuon.models.axes import Axes
 from jaxmuon.models.config import Glm5Config
 from jaxmuon.models.parts import Hidden, Init
-from jaxmuon.models.rotary import rotate
+from jaxmuon.models.rotary import rotate_neighbours
 
 Scores = Float[Array, "batch query key"]
 KeyMask = Bool[Array, "batch query key"]
@@ -49,7 +49,7 @@ class Indexer(nnx.Module):
 
     def _rotate_front(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
         front, rest = jnp.split(x, [self.config.qk_rope_head_dim], axis=-1)
-        return jnp.concatenate([rotate(front, self.config.rope_parameters), rest], axis=-1)
+        return jnp.concatenate([rotate_neighbours(front, self.config), rest], axis=-1)
 
 
 def score_keys(queries: IndexQueries, keys: IndexKeys, axes: Axes) -> Scores:

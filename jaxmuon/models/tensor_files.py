@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,18 @@ def read_json(path: Path) -> dict:
     return content
 
 
+def indexed_files(folder: Path) -> dict[str, str] | None:
+    """Each tensor's file, if the model is in shards."""
+    is_sharded = (folder / _INDEX).exists() and not (folder / _WHOLE).exists()
+    return read_json(folder / _INDEX).get("weight_map", {}) if is_sharded else None
+
+
 def open_tensors(folder: Path) -> dict[str, safetensors.safe_open]:
     """Maps each tensor's name to its memory-mapped file."""
-    is_sharded = (folder / _INDEX).exists() and not (folder / _WHOLE).exists()
     files = {}
-    for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) if is_sharded else [_WHOLE]:
+    for name in sorted(set((indexed_files(folder) or {"": _WHOLE}).values())):
+        if not (folder / name).is_file():
+            raise ValueError(f"{folder} has no {name}. Weights are read from safetensors files alone.")
         try:
             file = safetensors.safe_open(folder / name, framework="numpy")
         except safetensors.SafetensorError as error:
@@ -36,30 +44,34 @@ def open_tensors(folder: Path) -> dict[str, safetensors.safe_open]:
     return files
 
 
-def write_tensors(tensors: Mapping[str, np.ndarray], folder: Path, max_shard_bytes: int) -> None:
-    """Replaces the folder's weights."""
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, tensor in tensors.items():
-        if filled and filled + tensor.nbytes > max_shard_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += tensor.nbytes
-    count = len(shards)
-    files = [_WHOLE] if count == 1 else [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-    for file, names in zip(files, shards, strict=True):
-        # safetensors ignores strides, so it would scramble a transposed view.
-        contiguous = {name: np.ascontiguousarray(tensors[name]) for name in names}
-        safetensors.numpy.save_file(contiguous, folder / file, metadata={"format": "pt"})
+def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, max_shard_bytes: int) -> None:
+    """Replaces the folder's weights, once all the new ones are written. It holds one shard at a time."""
+    names, total = [], 0
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        for shard in _shards(tensors, max_shard_bytes):
+            safetensors.numpy.save_file(shard, f"{scratch}/{len(names)}", metadata={"format": "pt"})
+            names.append([*shard])
+            total += sum(tensor.nbytes for tensor in shard.values())
+        count = len(names)
+        files = [_WHOLE] if count == 1 else [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+        for n, file in enumerate(files):
+            Path(scratch, str(n)).replace(folder / file)
     if count > 1:
-        index = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-            "weight_map": {name: file for file, names in zip(files, shards, strict=True) for name in names},
-        }
-        (folder / _INDEX).write_text(json.dumps(index, indent=2))
+        places = {name: file for file, own in zip(files, names, strict=True) for name in own}
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
         files.append(_INDEX)
     # Files of an earlier save, cut up differently, could be loaded instead of these.
     for path in folder.iterdir():
         if path.name not in files and (path.name in (_WHOLE, _INDEX) or _SHARD.fullmatch(path.name)):
             path.unlink()
+
+
+def _shards(tensors: Iterable[tuple[str, np.ndarray]], max_bytes: int) -> Iterator[dict[str, np.ndarray]]:
+    shard, filled = {}, 0
+    for name, tensor in tensors:
+        if shard and filled + tensor.nbytes > max_bytes:
+            yield shard
+            shard, filled = {}, 0
+        shard[name] = np.ascontiguousarray(tensor)  # safetensors ignores strides, and would scramble a transposed view.
+        filled += tensor.nbytes
+    yield shard

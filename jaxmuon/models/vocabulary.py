@@ -33,7 +33,9 @@ class Embedding(nnx.Module):
         found = wide.at[_local(tokens, wide, self.axes)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         found = jnp.where(((tokens >= 0) & (tokens < self.vocab))[..., None], found, jnp.nan)
         if self.pad_token_id is not None:  # As in transformers, looking up the padding token does not train its row.
-            found = jnp.where((tokens == self.pad_token_id)[..., None], jax.lax.stop_gradient(found), found)
+            found = jnp.where(
+                (tokens == self.pad_token_id % self.vocab)[..., None], jax.lax.stop_gradient(found), found
+            )
         return self.axes.scatter(found.astype(self.vectors.dtype))
 
 

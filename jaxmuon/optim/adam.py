@@ -4,7 +4,6 @@ import dataclasses
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int
 
 from jaxmuon.optim.checks import check_number
 from jaxmuon.optim.matrices import Leaf
@@ -30,7 +29,7 @@ class AdamDirection:
     def average_square(self, nu: Leaf, grad: Leaf) -> Leaf:
         return self.b2 * nu + (1 - self.b2) * _saturate(grad) ** 2
 
-    def __call__(self, mu: Leaf, nu: Leaf, count: Int[Array, ""], rule: AdamW) -> Leaf:
+    def __call__(self, mu: Leaf, nu: Leaf, count: Leaf, rule: AdamW) -> Leaf:
         """`count` is the number of gradients in the moments."""
         if not rule.hyperball:  # Paddle leaves the correction out there.
             mu, nu = optax.tree.bias_correction(mu, self.b1, count), optax.tree.bias_correction(nu, self.b2, count)

@@ -14,7 +14,7 @@ from jaxmuon.optim.lr_ratio import hold_where_zero
 from jaxmuon.optim.matrices import Leaf
 from jaxmuon.optim.momentum import MuonDirection, Scaling
 from jaxmuon.optim.newton_schulz import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
-from jaxmuon.optim.options import PerParameter
+from jaxmuon.optim.options import PerParameter, resolve_factors
 from jaxmuon.optim.paths import map_with_path
 from jaxmuon.optim.plans import Plan, check_leaf, make_plans, resolve_shardings
 from jaxmuon.optim.routing import AUTO_RULES
@@ -45,6 +45,7 @@ def muon(
     adam_b1: float = 0.9,
     adam_b2: float = 0.95,
     adam_eps: float = 1e-9,
+    adam_start: PerParameter = 0,
     shardings: PerParameter = None,
 ) -> optax.GradientTransformation:
     """Muon as Paddle defines it, with Paddle's defaults.
@@ -67,6 +68,8 @@ def muon(
         adam_b1: The decay of AdamW's first moment.
         adam_b2: The decay of AdamW's second moment.
         adam_eps: Added to the root of the second moment.
+        adam_start: Per parameter, the number of updates before its moments began, for a weight unfrozen during a run.
+            AdamW's bias correction counts from there.
         shardings: The parameters' shardings, for meshes with Auto axes. The state then has them too, and devices
             share out the matrices.
 
@@ -106,14 +109,15 @@ def muon(
         count = jnp.asarray(optax.safe_increment(state.count))
         rate = jnp.float32(learning_rate(state.count) if callable(learning_rate) else learning_rate)
 
-        def step(plan: Plan, grad: Leaf, weight: Leaf, mu: Leaf, nu: Leaf, direction: Leaf) -> Leaf:
+        def step(plan: Plan, grad: Leaf, weight: Leaf, mu: Leaf, nu: Leaf, direction: Leaf, start: Leaf) -> Leaf:
             if plan.never_moves:
                 return -jnp.zeros_like(weight, _update_dtype(grad, weight))
             if isinstance(plan.rule, AdamW):
-                direction = adam(mu, nu, count, plan.rule)
+                direction = adam(mu, nu, jnp.maximum(count - start, 1), plan.rule)
             return _move(plan, weight, direction, rate, weight_decay).astype(_update_dtype(grad, weight))
 
-        steps = jax.tree.map(step, plans, grads, params, mu, nu, orthogonal(mu, grads, moving_rules, layout))
+        starts = resolve_factors("adam_start", adam_start, params, default=0)
+        steps = jax.tree.map(step, plans, grads, params, mu, nu, orthogonal(mu, grads, moving_rules, layout), starts)
         return constrain_tree(steps, layout), MuonState(count, mu, nu)
 
     return optax.GradientTransformation(init, update)

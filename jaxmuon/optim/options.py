@@ -77,7 +77,7 @@ def resolve_argument(name: str, option: PerParameter, params: PyTree, default: A
     return map_with_path(value_for, params)
 
 
-def resolve_factors(name: str, factors: PerParameter, params: PyTree) -> PyTree:
+def resolve_factors(name: str, factors: PerParameter, params: PyTree, default: float = 1.0) -> PyTree:
     """Checks a per-parameter ratio or mask, and returns arrays that broadcast against the parameters."""
 
     def over_leading_axes(path: str, param: Any, factor: Any) -> ArrayLike:
@@ -88,7 +88,7 @@ def resolve_factors(name: str, factors: PerParameter, params: PyTree) -> PyTree:
             raise ValueError(f"{name} of {path} has shape {array.shape}, not the leading axes of {jnp.shape(param)}.")
         return array.reshape(array.shape + (1,) * (jnp.ndim(param) - array.ndim))
 
-    return map_with_path(over_leading_axes, params, resolve_argument(name, factors, params, default=1.0))
+    return map_with_path(over_leading_axes, params, resolve_argument(name, factors, params, default))
 
 
 def _call(name: str, option: Any, params: PyTree) -> PyTree:

@@ -1,20 +1,23 @@
 """The settings of a run. docs/config.md describes each one."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxmuon.data.text import BYTE_VOCAB_SIZE
-from jaxmuon.models.config import Glm5Config, Settings
+from jaxmuon.models.config import Glm5Config, ModelConfig, Settings, model_class
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1)]
+Weights = Annotated[dict[Name, PositiveFloat], Field(min_length=1)]
 
 
 class DataConfig(Settings):
-    path: str | None = None
-    tokenizer: Literal["bytes"] = "bytes"
+    path: Name | Names | Weights | None = None
+    tokenizer: Name | None = None
+    text_key: Name = "text"
     seq_len: Annotated[int, Field(ge=2)]
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
 
@@ -52,6 +55,7 @@ class OptimizerConfig(Settings):
     warmup_steps: NonNegativeInt = 0
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     frozen: dict[str, bool] = Field(default_factory=dict)
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: PositiveFloat | None = 1.0
@@ -84,11 +88,11 @@ class CheckpointConfig(Settings):
 
 
 class Config(Settings):
-    output_dir: Annotated[str, Field(min_length=1)]
+    output_dir: Name
     steps: Annotated[int, Field(gt=0, lt=2**31)]
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
-    model: Glm5Config
+    model: ModelConfig
     data: DataConfig
     batch: BatchConfig
     mesh: MeshConfig = MeshConfig()
@@ -107,6 +111,12 @@ class Config(Settings):
         """The transformer layers that a token passes, those of multi-token prediction included."""
         return self.model.num_hidden_layers + self.mtp_depths
 
+    @pydantic.field_validator("model", mode="before")
+    @classmethod
+    def _choose_model(cls, settings: Any) -> Any:
+        """A union would report the errors of both architectures."""
+        return model_class(settings if isinstance(settings, dict) else {}).model_validate(settings)
+
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
         size, parts = self.batch.size, self.batch.microbatches * self.mesh.data
@@ -122,8 +132,6 @@ class Config(Settings):
                 f"{self.blocks} layers. Set mesh.stage to {min(stages, self.blocks)} and pipeline.chunks_per_stage to "
                 f"{max(self.blocks // stages, 1)}."
             )
-        if self.model.vocab_size < BYTE_VOCAB_SIZE:
-            raise ValueError(f"model.vocab_size is {self.model.vocab_size}, too few for bytes. Set it to 256.")
         if self.mtp_depths >= self.data.seq_len:
             raise ValueError(f"loss.mtp_depths is {self.mtp_depths}, which leaves no target. Raise data.seq_len.")
         return self
@@ -135,11 +143,16 @@ class Config(Settings):
             "data.seq_len": self.data.seq_len,
             "model.vocab_size": model.vocab_size,
             "model.num_attention_heads": model.num_attention_heads,
-            "model.index_n_heads": model.index_n_heads,
             "model.intermediate_size": model.intermediate_size,
-            "model.moe_intermediate_size": model.moe_intermediate_size,
         }
-        for axis, sizes in {"tensor": by_tensor, "expert": {"model.n_routed_experts": model.n_routed_experts}}.items():
+        by_expert = {}
+        if isinstance(model, Glm5Config):
+            by_tensor["model.index_n_heads"] = model.index_n_heads
+            by_tensor["model.moe_intermediate_size"] = model.moe_intermediate_size
+            by_expert["model.n_routed_experts"] = model.n_routed_experts
+        else:
+            by_tensor["model.num_key_value_heads"] = model.key_value_heads
+        for axis, sizes in {"tensor": by_tensor, "expert": by_expert}.items():
             parts = getattr(self.mesh, axis)
             for key, size in sizes.items():
                 if size % parts:

@@ -10,14 +10,23 @@ from typing import Any
 import pydantic
 from ruamel.yaml import YAML, YAMLError
 
+from jaxmuon.models.config import Glm5Config, LlamaConfig
+from jaxmuon.models.huggingface import pretrained_config
 from jaxmuon.training.config import Config
 
 MAX_CONFIG_BYTES = 2**16
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the recipes inside the package, and a checkout beside it.
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
-_PATH_KEYS = ("output_dir", "data.path")  # As YAML, a name such as 2024 or "draft #2" would change.
-_EXAMPLES_OF_UNSET = {"data.path": "book.txt", "model.pad_token_id": 0, "model.rope_parameters.factor": 4}
+# As YAML, a name such as 2024 or "draft #2" would change.
+_NAME_KEYS = ("output_dir", "data.path", "data.tokenizer", "data.text_key", "model.pretrained")
+_EXAMPLES_OF_UNSET = {
+    "data.path": "book.txt",
+    "data.tokenizer": "tokenizer.json",
+    "model.pretrained": "my-model",
+    "model.pad_token_id": 0,
+    "model.rope_parameters.factor": 4,
+}
 _HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
 
 
@@ -26,7 +35,9 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     changes: dict[str, Any] = {}
     for override in overrides:
         _set_override(changes, override)
-    settings = {"output_dir": f"runs/{Path(name).stem}"} | _merge(_read_with_bases(name, Path(), []), changes)
+    settings = {"output_dir": f"runs/{Path(name).stem}"} | _extend(_read_with_bases(name, Path(), []), changes)
+    if (pretrained := _section(settings, "model").get("pretrained")) and isinstance(pretrained, str):
+        settings["model"] = _merge(pretrained_config(pretrained).model_dump(), settings["model"])
     try:
         return Config.model_validate(settings)
     except pydantic.ValidationError as error:
@@ -69,7 +80,7 @@ def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> dict[s
     base = settings.pop("extends", None)
     if not isinstance(base, str | None):
         raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
-    return settings if base is None else _merge(_read_with_bases(base, path.parent, [*extended_by, path]), settings)
+    return settings if base is None else _extend(_read_with_bases(base, path.parent, [*extended_by, path]), settings)
 
 
 def _parse(text: str | bytes, source: str) -> Any:
@@ -93,13 +104,33 @@ def _set_override(settings: dict[str, Any], override: str) -> None:
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
         settings = settings[section]
-    value = text if key in _PATH_KEYS and text != "null" else _parse(text, f"The value of {key}")
-    settings[last] = _merge(settings.get(last), value)
+    is_several = key == "data.path" and text[:1] + text[-1:] in ("[]", "{}")
+    is_name = key in _NAME_KEYS and text != "null" and not is_several
+    value = text if is_name else _parse(text, f"The value of {key}")
+    settings[last] = value if is_several else _merge(settings.get(last), value)
+
+
+def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merges, but without what the base says of a model or of sources that the changes replace."""
+    model, data, new_model = _section(base, "model"), _section(base, "data"), _section(changes, "model")
+    if new_model.get("pretrained"):
+        model.clear()
+        data.pop("tokenizer", None)
+    if new_model.get("model_type") == "llama":
+        for key in Glm5Config.model_fields.keys() - LlamaConfig.model_fields:
+            model.pop(key, None)
+    if "path" in _section(changes, "data"):
+        data.pop("path", None)
+    return _merge(base, changes) if changes else base
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    return settings[name] if isinstance(settings.get(name), dict) else {}
 
 
 def _merge(base: Any, changes: Any) -> Any:
-    """Changed keys come first, so that among the globs of `lr_ratio` they win."""
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
+    """Changed keys come first, so that among the globs of `lr_ratio` they win. `{}` clears."""
+    if not (isinstance(base, dict) and isinstance(changes, dict) and changes):
         return changes
     merged = {key: _merge(base.get(key), value) for key, value in changes.items()}
     return merged | {key: value for key, value in base.items() if key not in changes}
@@ -114,6 +145,8 @@ def _explain(error: pydantic.ValidationError) -> str:
     examples = dotted(load_config("glm5-tiny").model_dump()) | _EXAMPLES_OF_UNSET
     if first["type"] == "extra_forbidden":
         return _explain_unknown(key, str(first["loc"][-1]), [*examples])
+    if key.startswith("data.path"):
+        return "data.path must be a path, a list of paths, or paths with positive weights, as in {a.txt: 3, b.txt: 1}."
     if key.startswith("optimizer.lr_ratio"):
         examples = {key: 0.5} if len(first["loc"]) > 2 else {key: '{"embed/*": 0.5}'}
     if key.startswith("optimizer.frozen"):
@@ -129,6 +162,8 @@ def _explain(error: pydantic.ValidationError) -> str:
 
 
 def _explain_unknown(key: str, last: str, names: Sequence[str]) -> str:
+    if key in names and "." not in last:
+        return f"{key} is not a setting of this model.model_type."
     if key in names:
         section, _, rest = last.partition(".")
         return f"{key} has dots only on the command line. In a file, indent `{rest}:` under `{section}:`."

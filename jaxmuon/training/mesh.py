@@ -74,4 +74,4 @@ def join_processes(coordinator: str | None, processes: int | None, process_id: i
 def own_rows(batch: jax.ShapeDtypeStruct) -> Int[np.ndarray, " rows"]:
     """The rows of a batch that this process's devices hold."""
     held = batch.sharding.addressable_devices_indices_map(batch.shape).values()
-    return np.unique([np.arange(batch.shape[0])[index[0]] for index in held])
+    return np.unique([np.arange(batch.shape[0])[index[0]] for index in held if index])

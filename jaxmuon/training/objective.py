@@ -1,4 +1,4 @@
-"""GLM-5's training loss as a chain of pipeline layers, each under the model's own path.
+"""The training loss as a chain of pipeline layers, each under the model's own path.
 
 Every term is added to the loss that travels with the activations, and is sown for the metrics. Logits never leave the
 layer that makes them.
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.models.glm5 import Block, Glm5, MtpProjection
+from jaxmuon.models.decoder import Block, Decoder, MtpProjection
 from jaxmuon.models.parts import Hidden, RMSNorm
 from jaxmuon.models.vocabulary import Embedding, Head, Tokens, cross_entropy
 from jaxmuon.training.config import Config, LossConfig
@@ -35,7 +35,7 @@ Branch = tuple[Carry, Hidden]
 """A carry whose hidden state must survive, and a further input for the next layer."""
 
 
-def layer_groups(model: Glm5, config: Config) -> list[Group]:
+def layer_groups(model: Decoder, config: Config) -> list[Group]:
     """One group for each pass through a transformer layer or the head, with the light layers that lead up to it."""
     # One object each, so that like layers share a stack and their code.
     run_block, score = functools.partial(_run_block, config.loss), functools.partial(_score, config)
@@ -64,8 +64,10 @@ def _embed(embed: Embedding, tokens: Samples) -> Carry:
 
 def _run_block(weights: LossConfig, block: Block, carry: Carry) -> Carry:
     hidden, indexer_loss, routing = block(carry.hidden)
-    block.sow(nnx.Intermediate, "indexer_loss", indexer_loss)
-    loss = carry.loss + _weighted(weights.indexer_weight, indexer_loss)
+    loss = carry.loss
+    if indexer_loss is not None:
+        block.sow(nnx.Intermediate, "indexer_loss", indexer_loss)
+        loss += _weighted(weights.indexer_weight, indexer_loss)
     if routing is not None:
         block.sow(nnx.Intermediate, "balance_loss", routing.balance_loss)
         block.sow(nnx.Intermediate, "expert_load", routing.load)

@@ -1,6 +1,7 @@
 """The optimizer and its schedule, written against the plain model's paths and carried over to the pipeline's stacks."""
 
 import operator
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ import optax
 from jaxtyping import Bool
 
 import jaxmuon
+from jaxmuon.models.config import Glm5Config
 from jaxmuon.optim.options import PerParameter, resolve_argument
+from jaxmuon.optim.paths import map_with_path
 from jaxmuon.training.config import Config
 from pipeline import Pipeline
 
@@ -33,9 +36,11 @@ def frozen_slots(config: Config, pipe: Pipeline) -> dict[str, Bool[np.ndarray, "
     return jax.tree.map(np.logical_not, pipe.stack_options(jax.tree.map(operator.not_, frozen)))
 
 
-def build_optimizer(config: Config, pipe: Pipeline) -> optax.GradientTransformation:
+def build_optimizer(config: Config, pipe: Pipeline, moments_since: Mapping[str, int]) -> optax.GradientTransformation:
     settings, plain = config.optimizer, pipe.abstract_params()
     ratios = resolve_argument("optimizer.lr_ratio", jaxmuon.by_path(settings.lr_ratio), plain, default=1.0)
+    ratios = map_with_path(lambda path, ratio: ratio * settings.layer_decay ** _depth_below_top(path, config), ratios)
+    starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), plain))
     ratios, rules = map(pipe.stack_options, (ratios, jaxmuon.resolve(_rules(config), plain)))
     frozen = frozen_slots(config, pipe)
     tx = jaxmuon.muon(
@@ -50,16 +55,23 @@ def build_optimizer(config: Config, pipe: Pipeline) -> optax.GradientTransformat
         adam_b1=settings.adam_b1,
         adam_b2=settings.adam_b2,
         adam_eps=settings.adam_eps,
+        adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
         shardings=pipe.shardings,
     )
     clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
 
 
+def _depth_below_top(path: str, config: Config) -> int:
+    first, second, *_ = path.split("/")
+    layers = config.model.num_hidden_layers
+    return layers - 1 - int(second) if first == "layers" else layers if first == "embed" else 0
+
+
 def _rules(config: Config) -> PerParameter:
     if config.optimizer.name == "adamw":
         return jaxmuon.AdamW()
-    if not config.optimizer.muon_split:
+    if not (config.optimizer.muon_split and isinstance(config.model, Glm5Config)):
         return jaxmuon.auto_rules()
     # Muon Split (GLM-5 report, arXiv 2602.15763): each head's query, key and value up-projection is its own matrix.
     model, heads = config.model, config.model.num_attention_heads

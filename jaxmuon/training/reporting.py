@@ -1,16 +1,23 @@
-"""Shows a run's metrics as they come, and keeps them in a file."""
+"""Shows a run's metrics as they come, and keeps them in a file and for TensorBoard."""
 
+import collections
 import contextlib
+import datetime
 import itertools
 import json
+import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import jax
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+import tensorboardX
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from jaxmuon.training.folder import RunFolder
 
 _SECONDS_BETWEEN_LINES = 10
+_STEPS_TIMED = 50
 _SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
 
 
@@ -20,29 +27,56 @@ def is_leader() -> bool:
 
 
 @contextlib.contextmanager
-def report_steps(path: Path, done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Yields a function that takes one step's metrics. Lines in the file for steps after `done` are dropped first."""
+def report_steps(folder: RunFolder, done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    """Yields a function that takes one step's metrics. Those on record for steps after `done` are dropped first."""
     if not is_leader():
         yield lambda metrics: None
         return
-    columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    progress = Progress(*columns, transient=True)
+    with _recording(folder, done) as record, _showing(done, total) as show:
+
+        def report(metrics: dict[str, float]) -> None:
+            record(metrics)
+            show(metrics)
+
+        yield report
+
+
+@contextlib.contextmanager
+def _recording(folder: RunFolder, done: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    def record(metrics: dict[str, float]) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN.
+        file.write(json.dumps(dict.fromkeys(metrics) | finite).encode() + b"\n")
+        file.flush()
+        for name in finite.keys() - {"step"}:
+            curves.add_scalar(name, finite[name], int(metrics["step"]))
+
+    curves = tensorboardX.SummaryWriter(str(folder.tensorboard.absolute()), purge_step=done + 1, flush_secs=10)
+    with curves, folder.metrics.open("a+b") as file:
+        file.seek(0)
+        kept = itertools.takewhile(lambda line: line.endswith(b"\n"), itertools.islice(file, done))
+        file.truncate(sum(map(len, kept)))
+        yield record
+
+
+@contextlib.contextmanager
+def _showing(done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    progress = Progress(BarColumn(12), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
     task = progress.add_task("", total=total, completed=done)
     is_piped = not progress.console.is_interactive  # Then no bar is drawn.
-    next_line_at = 0.0
+    times, next_line_at = collections.deque([time.monotonic()], _STEPS_TIMED), 0.0
 
-    def report(metrics: dict[str, float]) -> None:
+    def show(metrics: dict[str, float]) -> None:
         nonlocal next_line_at
-        file.write(json.dumps(metrics).encode() + b"\n")
-        file.flush()
-        summary = _SUMMARY.format(**metrics)
+        times.append(now := time.monotonic())
+        pace = statistics.median(end - start for start, end in itertools.pairwise(times))
+        left = datetime.timedelta(seconds=round(pace * (total - metrics["step"])))
+        summary = f"{_SUMMARY.format(**metrics)}  {left} left"
         progress.update(task, advance=1, description=summary)
-        held_out = f"  held-out loss {metrics['eval_loss']:.3f}" if "eval_loss" in metrics else ""
-        if held_out or (is_piped and time.monotonic() >= next_line_at):
-            print(f"step {metrics['step']}/{total}  {summary}{held_out}", flush=True)
-            next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+        news = f"  held-out loss {metrics['eval_loss']:.3f}" if "eval_loss" in metrics else ""
+        news += "  skipped: the loss or a gradient is not finite" if metrics.get("skipped") else ""
+        if news or (is_piped and now >= next_line_at):
+            print(f"step {metrics['step']}/{total}  {summary}{news}", flush=True)
+            next_line_at = now + _SECONDS_BETWEEN_LINES
 
-    with path.open("a+b") as file, contextlib.nullcontext() if is_piped else progress:
-        file.seek(0)
-        file.truncate(sum(map(len, itertools.islice(file, done))))
-        yield report
+    with contextlib.nullcontext() if is_piped else progress:
+        yield show

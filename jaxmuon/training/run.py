@@ -1,85 +1,139 @@
 """A training run: checked first, then started or resumed."""
 
 import contextlib
-import hashlib
-import math
-import os
+import signal
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from jaxmuon.data.batches import Batch, shuffled_batches, split_samples, spread_batches
-from jaxmuon.data.text import Bytes, byte_entropy, read_standard_library, read_text
-from jaxmuon.training.checkpoints import Checkpoints
-from jaxmuon.training.config import Config, DataConfig
-from jaxmuon.training.config_files import is_saved_config, save_config
+from jaxmuon.data.batches import Batch, read_ahead, shuffled_batches, spread_batches
+from jaxmuon.models.huggingface import PretrainedWeights
+from jaxmuon.training.checkpoints import Saver, latest_step
+from jaxmuon.training.config import Config
+from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.manifest import changed_settings, check_data, check_settings
 from jaxmuon.training.mesh import build_mesh, own_rows
 from jaxmuon.training.planning import check_fits
 from jaxmuon.training.reporting import is_leader, report_steps
+from jaxmuon.training.signals import deferred_signals
 from jaxmuon.training.step import Trainer, TrainState
+from jaxmuon.training.weights import pretrained_stacks
+
+MOST_SKIPS = 5  # In a row.
+_PROFILED = range(3, 6)  # Steps since the start, by when all has warmed up.
+
+
+@contextlib.contextmanager
+def open_run(config: Config, processes: int = 1) -> Iterator["Run"]:
+    """Entering raises `ValueError` or `OSError` for a mistake in the config or a file, before anything compiles."""
+    mesh, folder = build_mesh(config, processes), RunFolder(config.output_dir)
+    config = config.model_copy(update={"mesh": config.mesh.model_copy(update={"stage": mesh.shape["stage"]})})
+    with folder.claimed() if is_leader() else contextlib.redirect_stdout(None):
+        yield Run(config, mesh, folder)
 
 
 class Run:
-    """Making one raises `ValueError` for any mistake in the config or the data, before anything compiles."""
-
-    def __init__(self, config: Config, processes: int = 1) -> None:
-        self._text = _read(config.data)
-        self._mesh = build_mesh(config, processes)
-        stages = config.mesh.model_copy(update={"stage": self._mesh.shape["stage"]})
-        self._config = config = config.model_copy(update={"mesh": stages})
-        self._trainer = Trainer(config, self._mesh)
+    def __init__(self, config: Config, mesh: jax.sharding.Mesh, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._saved = saved = latest_step(folder.checkpoints)
+        self._done = saved.step if saved else 0
+        if saved:
+            check_settings(saved.manifest, saved.step, config, folder.path)
+        updates, moments_since = (saved.manifest.updates, saved.manifest.moments_since) if saved else (0, {})
+        self._trainer = Trainer(config, mesh, updates, moments_since)
         check_fits(self._trainer)
+        self._data = Dataset(config, folder.tokens)
+        if saved:
+            check_data(saved.manifest, self._data.identity, folder.path)
+        name = None if saved else config.model.pretrained
+        self._pretrained = PretrainedWeights(name, config.model) if name else None
         rows = own_rows(self._trainer.abstract_batch)
-        training, held_out = split_samples(self._text, config.data.seq_len, config.data.held_out)
-        self._batches = shuffled_batches(training, config.batch.size, config.seed, rows)
-        self._held_out = spread_batches(held_out, config.batch.size, config.eval.batches, rows)
-        self._folder = Path(os.path.expanduser(config.output_dir))
-        _check_replaceable(self._folder)
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"output_dir is {self._folder}: {error.strerror}. Set it to a new folder.") from None
-        digest = hashlib.sha256(self._text.data).hexdigest()
-        self._checkpoints = Checkpoints(self._folder / "checkpoints", config, self._trainer, digest)
+        self._batches = shuffled_batches(self._data.training, config.batch.size, config.seed, rows)
+        self._held_out = spread_batches(self._data.held_out, config.batch.size, config.eval.batches, rows)
 
-    def train(self) -> None:
-        """Trains to the last step, from the latest checkpoint if there is one."""
-        with contextlib.closing(self._checkpoints), contextlib.redirect_stdout(sys.stdout if is_leader() else None):
-            if self._checkpoints.step == self._config.steps:
-                print(f"{self._folder} has already done its {self._config.steps} steps.")
-                print("Raise steps to go on, or set output_dir to a new folder to start again.")
-                return
-            self._introduce()
-            if is_leader():
-                save_config(self._config, self._folder / "config.yaml")
-            loss = self._loop(self._checkpoints.restore() if self._checkpoints.step else self._trainer.init())
-            if self._held_out:
-                print(f"Held-out loss {loss:.3f} nats; byte frequencies alone give {byte_entropy(self._text):.3f}.")
-            print(f"The config, metrics and checkpoints are in {self._folder}.")
+    def train(self, *, profile: bool = False) -> int:
+        """Trains to the last step, from the latest checkpoint if there is one. Returns the exit status."""
+        config, folder = self._config, self._folder
+        if self._done == config.steps:
+            print(f"{folder.path} has already done its {config.steps} steps.")
+            print("Raise steps to go on, or set output_dir to a new folder to start again.")
+            return 0
+        self._introduce()
+        if is_leader():
+            folder.describe_run(config, self._data.tokenizer.files if self._data.tokenizer else {})
+            self._data.drop_unused_tokens()
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            jax.config.update("jax_compilation_cache_dir", str(folder.compiled.absolute()))
+        last, stop = self._loop(profile)
+        if stop:
+            print(f"{signal.Signals(stop).name}: saved step {last['step']}. The same command resumes.", file=sys.stderr)
+            return 128 + stop
+        if self._held_out:
+            print(f"Held-out loss {last['eval_loss']:.3f} nats; token frequencies alone give {self._data.entropy:.3f}.")
+        print(f"The config, metrics and checkpoints are in {folder.path}.")
+        return 0
 
-    def _loop(self, state: TrainState) -> float:
-        config, done = self._config, self._checkpoints.step
-        batch = self._place(self._batches[done])
-        train_step = self._trainer.compile_step()
-        eval_loss = math.nan
-        with report_steps(self._folder / "metrics.jsonl", done, config.steps) as report:
-            for step in range(done + 1, config.steps + 1):
-                started = time.perf_counter()
-                state, results = train_step(state, batch)
-                batch = self._place(self._batches[step])  # While the devices work.
-                metrics = {"step": step} | {name: float(value) for name, value in jax.device_get(results).items()}
-                metrics["tokens_per_second"] = config.batch.size * config.data.seq_len / (time.perf_counter() - started)
-                is_last = step == config.steps
-                if self._held_out and (is_last or step % config.eval.every == 0):
-                    metrics["eval_loss"] = eval_loss = self._held_out_loss(state)
-                self._check_finite(metrics)
-                report(metrics)
-                if is_last or step % config.checkpoint.every == 0:
-                    self._checkpoints.save(step, state)
-        return eval_loss
+    def _loop(self, profile: bool) -> tuple[dict[str, float], int]:
+        """Returns the last step's metrics, and the signal that stopped the run early, or 0."""
+        config, done, state = self._config, self._done, self._first_state()
+        train_step, metrics = self._trainer.compile_step(), {}
+        before = {}
+        if self._pretrained and self._held_out:
+            before["initial_eval_loss"] = self._held_out_loss(state)
+            print(f"Held-out loss before training {before['initial_eval_loss']:.3f} nats.", flush=True)
+        with (
+            deferred_signals() as pending_signal,
+            contextlib.closing(Saver(self._folder.checkpoints, self._trainer, self._data.identity)) as saver,
+            report_steps(self._folder, done, config.steps) as report,
+            contextlib.ExitStack() as profiler,
+        ):
+            skips, is_due = 0, False
+            for step, rows in enumerate(read_ahead(self._batches, done, config.steps), done + 1):
+                if profile and step == min(done + _PROFILED.start, config.steps):
+                    profiler.enter_context(jax.profiler.trace(self._folder.tensorboard))
+                state, metrics = self._step(train_step, state, rows, step)
+                if step == done + _PROFILED[-1]:
+                    profiler.close()
+                report(metrics | before if step == 1 else metrics)
+                if (skips := skips + 1 if metrics.get("skipped") else 0) == MOST_SKIPS:
+                    raise FloatingPointError(
+                        f"The loss or a gradient was not finite in {skips} steps in a row, up to step {step}, so the "
+                        "run stops. Its checkpoints are from before them. A lower optimizer.learning_rate may help."
+                    )
+                # Weights that keep giving NaN must not push out the checkpoints from before they did.
+                stop, is_due = pending_signal(), is_due or step % config.checkpoint.every == 0
+                if stop or step == config.steps or (is_due and not skips):
+                    saver.save(step, state)
+                    is_due = False
+                if stop and step < config.steps:
+                    return metrics, stop
+                saver.check()
+        return metrics, 0
+
+    def _step(
+        self, train_step: jax.stages.Compiled, state: TrainState, rows: Batch, step: int
+    ) -> tuple[TrainState, dict[str, float]]:
+        config, started = self._config, time.perf_counter()
+        state, results = train_step(state, self._place(rows))
+        metrics: dict[str, float] = {"step": step}
+        metrics |= {name: value.item() for name, value in jax.device_get(results).items()}
+        metrics["tokens_per_second"] = config.batch.size * config.data.seq_len / (time.perf_counter() - started)
+        if not metrics["skipped"]:
+            del metrics["skipped"]
+        if self._held_out and (step == config.steps or step % config.eval.every == 0):
+            metrics["eval_loss"] = self._held_out_loss(state)
+        return state, metrics
+
+    def _first_state(self) -> TrainState:
+        if self._saved:
+            return self._saved.restore(self._trainer)
+        if self._pretrained:
+            return self._trainer.start(*pretrained_stacks(self._trainer.pipe, self._pretrained))
+        return self._trainer.init()
 
     def _held_out_loss(self, state: TrainState) -> float:
         return float(np.mean([float(self._trainer.evaluate(state, self._place(rows))) for rows in self._held_out]))
@@ -88,46 +142,16 @@ class Run:
         batch = self._trainer.abstract_batch
         return jax.make_array_from_process_local_data(batch.sharding, rows, batch.shape)
 
-    def _check_finite(self, metrics: dict[str, float]) -> None:
-        for name, value in metrics.items():
-            if not math.isfinite(value):
-                raise FloatingPointError(
-                    f"{name} is {value} at step {metrics['step']}, so the run stops without saving that step. "
-                    "A lower optimizer.learning_rate may help."
-                )
-
     def _introduce(self) -> None:
-        config, devices = self._config, self._mesh.devices
+        config, devices = self._config, self._trainer.mesh.devices
         count = sum(leaf.size for leaf in jax.tree.leaves(self._trainer.pipe.abstract_params()))
-        version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        source = config.data.path or f"Python {version}'s standard library sources, as data.path is not set"
-        print(f"Model    GLM-5, {count:,} parameters, {config.dtype}, {config.optimizer.name}")
+        name = config.model.pretrained or config.model.model_type
+        print(f"Model    {name}, {count:,} parameters, {config.dtype}, {config.optimizer.name}")
         mesh = " ".join(f"mesh.{axis}={size}" for axis, size in config.mesh)
         print(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
-        print(f"Text     {len(self._text):,} bytes of {source}")
-        start = f"Resuming from step {self._checkpoints.step}" if self._checkpoints.step else "Starting"
-        print(f"{start} in {self._folder}. Compiling...", flush=True)
-
-
-def _check_replaceable(folder: Path) -> None:
-    if is_saved_config(folder / "config.yaml"):
-        return
-    for path in (folder / "config.yaml", folder / "metrics.jsonl"):
-        if path.exists():
-            raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set output_dir to a new folder.")
-
-
-def _read(data: DataConfig) -> Bytes:
-    try:
-        text = read_standard_library() if data.path is None else read_text(Path(os.path.expanduser(data.path)))
-    except (ValueError, OSError) as error:
-        raise ValueError(
-            f"data.path: {error} Name a UTF-8 text file, or set data.path=null for Python's standard library."
-        ) from None
-    if len(text) <= 2 * data.seq_len:
-        shorter = f", or set data.seq_len to {(len(text) - 1) // 2}" if len(text) > 4 else ""
-        raise ValueError(
-            f"data.path has {len(text)} bytes, but one sample to train on and one to hold out need "
-            f"{2 * data.seq_len + 1}. Name a longer text{shorter}."
-        )
-    return text
+        for description in self._data.descriptions:
+            print(f"Data     {description}")
+        for key, (before, now) in (changed_settings(self._saved.manifest, config) if self._saved else {}).items():
+            print(f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}")
+        start = f"Resuming from step {self._done}" if self._done else "Starting"
+        print(f"{start} in {self._folder.path}. Compiling...", flush=True)

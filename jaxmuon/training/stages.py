@@ -10,8 +10,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmuon.models.axes import Axes
-from jaxmuon.models.config import Glm5Config
-from jaxmuon.models.glm5 import abstract_glm5
+from jaxmuon.models.config import Glm5Config, ModelConfig
+from jaxmuon.models.decoder import abstract_decoder
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config import Config
 from jaxmuon.training.mesh import BATCH_AXES
@@ -25,11 +25,11 @@ _POLICIES: dict[str, Callable[..., Any] | None] = {"full": None, "none": jax.che
 def build_pipeline(config: Config, mesh: Mesh) -> tuple[Pipeline, list[list[str]]]:
     """A pipeline of abstract layers whose loss is the whole training loss, and the paths of each chunk's layers."""
     settings = config.model
-    if config.loss.dense_attention:
+    if config.loss.dense_attention and isinstance(settings, Glm5Config):
         settings = settings.model_copy(update={"index_topk": config.data.seq_len})
     wide = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1)
     axes = Axes(("tensor",) if "tensor" in wide else (), wide if config.mesh.expert > 1 else ())
-    model = abstract_glm5(settings, axes)
+    model = abstract_decoder(settings, axes)
     groups, paths = layer_groups(model, config), leaves_by_path(nnx.state(model))
     costs = {path: _matmul_cost(path, layer, settings) for path, layer in _join(groups).items()}
     group_costs = np.array([sum(map(costs.__getitem__, group)) for group in groups], float)
@@ -52,15 +52,16 @@ def build_pipeline(config: Config, mesh: Mesh) -> tuple[Pipeline, list[list[str]
     return pipe, chunks
 
 
-def active_sizes(params: nnx.State, model: Glm5Config) -> dict[str, int]:
+def active_sizes(params: nnx.State, model: ModelConfig) -> dict[str, int]:
     """How many entries of each weight a token uses. The embedding counts whole."""
+    chosen = model.num_experts_per_tok if isinstance(model, Glm5Config) else 0
     return {
-        path: leaf.size // model.n_routed_experts * model.num_experts_per_tok if "/experts/" in path else leaf.size
+        path: leaf.size // leaf.shape[0] * chosen if "/experts/" in path else leaf.size
         for path, leaf in leaves_by_path(params).items()
     }
 
 
-def _matmul_cost(path: str, layer: nnx.Module, model: Glm5Config) -> int:
+def _matmul_cost(path: str, layer: nnx.Module, model: ModelConfig) -> int:
     """Multiply-adds for a token. Attention's scores are left out, and looking a token up is free."""
     return 0 if "embed" in path else sum(active_sizes(nnx.state(layer, nnx.Param), model).values())
 

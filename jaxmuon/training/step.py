@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Shaped
 
 import jaxmuon
-from jaxmuon.models.glm5 import weight_dtype
+from jaxmuon.models.decoder import weight_dtype
 from jaxmuon.models.moe import update_expert_bias
-from jaxmuon.optim.paths import map_with_path
+from jaxmuon.optim.paths import leaves_by_path, map_with_path
 from jaxmuon.training.config import Config
 from jaxmuon.training.mesh import BATCH_AXES
 from jaxmuon.training.objective import Samples
@@ -22,28 +22,36 @@ from jaxmuon.training.optimizer import build_optimizer, build_schedule, frozen_s
 from jaxmuon.training.stages import build_pipeline
 from jaxmuon.training.weights import fresh_weights
 
-Metrics = dict[str, Float[Array, ""]]
+Metrics = dict[str, Shaped[Array, ""]]
 Stacks = dict[str, Any]
 
 
 class TrainState(NamedTuple):
     """`params` (float32) and `expert_biases` are the pipeline's stacks."""
 
-    step: Int[Array, ""]
     params: Stacks
     expert_biases: Stacks
-    optimizer: optax.OptState
+    optimizer: dict[str, Any]
 
 
 class Trainer:
-    """Holds no arrays, and compiles nothing until it is used."""
+    """Holds no arrays, and compiles nothing until it is used.
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    A resumed run has had `updates`, and `moments_since` counts those before each trained weight's moments began.
+    """
+
+    def __init__(self, config: Config, mesh: Mesh, updates: int = 0, moments_since: Mapping[str, int] = {}) -> None:
         self.config, self.mesh = config, mesh
         self.pipe, self.chunks = build_pipeline(config, mesh)
         self._frozen = frozen_slots(config, self.pipe)
         self.frozen_stacks = [stack for stack, slots in self._frozen.items() if slots.all()]
-        self._tx = build_optimizer(config, self.pipe)
+        places = {path: self.pipe.places[path] for path in leaves_by_path(self.pipe.abstract_params())}
+        self.moments_since = {
+            path: moments_since.get(path, updates)
+            for path, (stack, stage, slot) in places.items()
+            if not self._frozen[stack][() if stage is None else (stage, slot)]
+        }
+        self._tx: Any = build_optimizer(config, self.pipe, self.moments_since)
         self.abstract_state = self._abstract_state()
         batch_sharding = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
         shape = config.batch.size, config.data.seq_len + 1
@@ -66,7 +74,7 @@ class Trainer:
         return self._start(params, jax.tree.map(jnp.zeros_like, self.abstract_state.expert_biases))
 
     def _start(self, params: Stacks, expert_biases: Stacks) -> TrainState:
-        return TrainState(jnp.int32(0), params, expert_biases, self._tx.init(params))
+        return TrainState(params, expert_biases, self._tx.init(params))
 
     def _step(self, state: TrainState, tokens: Samples) -> tuple[TrainState, Metrics]:
         (loss, stats), grads = self._call(self.pipe.value_and_grad, state, tokens, frozen=self.frozen_stacks)
@@ -74,13 +82,19 @@ class Trainer:
             grads = jax.tree.map(lambda frozen, grad: jnp.where(frozen.T, 0, grad.T).T, self._frozen, grads)
         updates, optimizer = self._tx.update(grads, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
+        norm, schedule = jaxmuon.global_norm(grads), build_schedule(self.config)
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         metrics = {
             "loss": loss,
             **self._loss_terms(stats),
-            "grad_norm": jaxmuon.global_norm(grads),
-            "learning_rate": jnp.float32(build_schedule(self.config)(state.step)),
+            "grad_norm": norm,
+            "learning_rate": jnp.float32(schedule(state.optimizer["muon"].count)),
+            "skipped": ~is_finite,
         }
-        return TrainState(state.step + 1, params, self._balance(state.expert_biases, stats), optimizer), metrics
+        if loads := [load for name, load in stats.items() if name.endswith("/expert_load")]:
+            metrics["max_expert_load"] = jnp.stack([load.max() / load.mean() for load in loads]).max()
+        stepped = TrainState(params, self._balance(state.expert_biases, stats), optimizer)
+        return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
 
     def _evaluate(self, state: TrainState, tokens: Samples) -> Float[Array, ""]:
         _, stats = self._call(self.pipe.evaluate, state, tokens)

@@ -1,30 +1,59 @@
 import numpy as np
+import pytest
 
-from jaxmuon.data.batches import shuffled_batches, split_samples, spread_batches
-
-TRAINING, HELD_OUT = split_samples(np.arange(103), seq_len=5, held_out=0.2)
-
-
-def test_every_target_is_trained_on_or_held_out_once():
-    assert TRAINING[:, 1:].ravel().tolist() == list(range(1, 81))
-    assert HELD_OUT[:, 1:].ravel().tolist() == list(range(81, 101))
+from jaxmuon.data.batches import read_ahead, shuffled_batches, split_samples, spread_batches
+from jaxmuon.data.corpus import Corpus
+from jaxmuon.data.megatron import write_pair
 
 
-def test_each_epoch_has_every_sample_in_a_new_order_that_the_seed_fixes():
-    def starts(seed, steps):
-        return np.concatenate([shuffled_batches(TRAINING, 4, seed)[step][:, 0] for step in steps]).tolist()
+@pytest.fixture
+def corpus(tmp_path):
+    def of(*runs, vocab_size=2000):
+        for run in runs:
+            write_pair(tmp_path / str(run), [(np.array(run), True)], 2000)
+        return Corpus([tmp_path / f"{run}.idx" for run in runs], vocab_size)
 
-    first, second = starts(0, range(4)), starts(0, range(4, 8))
+    return of
+
+
+@pytest.fixture
+def samples(corpus):
+    return split_samples(corpus(range(42), range(42, 44), range(44, 103)), seq_len=5, held_out=0.2)
+
+
+def test_every_target_is_trained_on_or_held_out_once(samples):
+    training, held_out = (np.concatenate([x.read(n)[1:] for n in range(len(x.numbers))]).tolist() for x in samples)
+    assert (training, held_out) == ([*range(1, 81)], [*range(81, 101)])
+
+
+def test_each_epoch_has_every_sample_in_a_new_order_that_the_seed_fixes(samples):
+    def starts(seed, *steps):
+        return np.concatenate([*read_ahead(shuffled_batches(samples[:1], 4, seed), *steps)])[:, 0].tolist()
+
+    first, second = starts(0, 0, 4), starts(0, 4, 8)
     assert sorted(first) == sorted(second) == list(range(0, 80, 5))
-    assert starts(0, range(4)) == first != second
-    assert starts(1, range(4)) != first
+    assert starts(0, 0, 8) == first + second
+    assert second != first != starts(1, 0, 4)
 
 
-def test_a_process_reads_its_own_rows_of_each_batch():
-    whole, own = (shuffled_batches(TRAINING, 4, 0, rows)[3] for rows in (slice(None), np.array([1, 3])))
+def test_a_process_reads_its_own_rows_of_each_batch(samples):
+    whole, own = (shuffled_batches(samples[:1], 4, 0, rows)[3] for rows in (slice(None), np.array([1, 3])))
     np.testing.assert_array_equal(own, whole[1::2])
 
 
-def test_held_out_batches_span_the_samples():
-    assert [batch[:, 0].tolist() for batch in spread_batches(TRAINING, 2, most=2)] == [[0, 20], [40, 60]]
-    assert [batch[:, 0].tolist() for batch in spread_batches(HELD_OUT[:2], 4, most=9)] == [[80, 80, 85, 85]]
+def test_held_out_batches_span_the_samples(samples):
+    training, held_out = samples
+    assert [batch[:, 0].tolist() for batch in spread_batches([training], 2, most=2)] == [[0, 20], [40, 60]]
+    assert [batch[:, 0].tolist() for batch in spread_batches([held_out], 6, most=9)] == [[80, 80, 85, 90, 90, 95]]
+
+
+def test_sources_mix_by_weight_and_not_by_size(corpus):
+    small, large = split_samples(corpus(range(50)), 2, 0.5, 0.3), split_samples(corpus(range(1000, 1900)), 2, 0.5, 0.1)
+    training, held_out = zip(small, large, strict=True)
+    for batches in (read_ahead(shuffled_batches(training, 8, 0), 0, 25), spread_batches(held_out, 8, 25)):
+        assert np.mean(np.concatenate([*batches]) < 1000) == 0.75
+
+
+def test_a_token_outside_the_vocabulary_is_found(corpus):
+    with pytest.raises(OSError, match=r"range\(90, 200\).bin has the token 100 at position 10, outside the vocabulary"):
+        corpus(range(9), range(90, 200), vocab_size=100).survey()

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxmuon.models import causal, load_pretrained
 from jaxmuon.models.axes import WHOLE
-from jaxmuon.models.glm5 import abstract_glm5
+from jaxmuon.models.decoder import abstract_decoder
 from jaxmuon.models.parts import Init
 from jaxmuon.models.vocabulary import Head, cross_entropy
 from jaxmuon.training.config_files import load_config
@@ -25,12 +25,13 @@ def attention_loss(attention, x):
     return jnp.mean(mixed**2) + indexer_loss
 
 
-@pytest.mark.parametrize("block", [3, 12], ids=["padded loops", "one block a band"])
+@pytest.mark.parametrize("block", [5, 12], ids=["padded loops", "one block a band"])
 def test_attention_and_its_gradients(block, data_dir, monkeypatch):
     attention = load_pretrained(data_dir / "glm5" / "sparse").layers[1].self_attn
     x = np.random.default_rng(0).normal(size=(2, 23, 48)).astype(np.float32)
     whole = jax.jit(jax.value_and_grad(attention_loss, (0, 1)))(attention, x)
     monkeypatch.setattr(causal, "QUERY_BLOCK", block)
+    monkeypatch.setattr(causal, "BAND_UNIT", 12)
     blocked = jax.jit(jax.value_and_grad(attention_loss, (0, 1)))(attention, x)
     chex.assert_trees_all_close(blocked, whole, rtol=1e-4, atol=1e-6)
 
@@ -41,7 +42,7 @@ def test_twice_the_sequence_takes_about_twice_the_memory():
         hidden, indexer_loss, _ = block(x)
         return hidden.sum() + indexer_loss
 
-    graph, params, biases = nnx.split(abstract_glm5(load_config("glm5-tiny").model).layers[1], nnx.Param, ...)
+    graph, params, biases = nnx.split(abstract_decoder(load_config("glm5-tiny").model).layers[1], nnx.Param, ...)
     biases = jax.tree.map(jnp.zeros_like, biases)
     short, long = (
         temporary_bytes(lambda p, x: loss(nnx.merge(graph, p, biases), x), params, jnp.zeros((1, length, 96)))

@@ -3,9 +3,14 @@ from pathlib import Path
 
 import jax
 import pytest
+from ruamel.yaml import YAML
 
+from jaxmuon.models.config import LlamaConfig
+from jaxmuon.training.config import Config
 from jaxmuon.training.config_files import dotted, load_config, save_config
 from jaxmuon.training.mesh import build_mesh
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")
 
 
 def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
@@ -17,6 +22,15 @@ def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
     assert (config.steps, config.seed, config.model.hidden_size, config.output_dir) == (9, 2, 96, "runs/my run")
     assert (config.optimizer.learning_rate, config.data.path) == (0.001, "draft #2: 10")
     assert list(config.optimizer.lr_ratio.items()) == [("layers/0/*", 0), ("layers/*", 2)]
+
+
+def test_a_model_or_a_source_replaces_the_one_before(tmp_path, data_dir):
+    (path := tmp_path / "run.yaml").write_text("extends: glm5-tiny\ndata: {tokenizer: bytes, path: {a.txt: 1}}")
+    overrides = [f"model.pretrained={data_dir / 'llama'}", "model.rms_norm_eps=0.5", "data.path={b.txt: 1, c d: 2}"]
+    config = load_config(str(path), overrides)
+    assert (config.model.hidden_size, config.model.rms_norm_eps, config.data.tokenizer) == (32, 0.5, None)
+    assert config.data.path == {"b.txt": 1, "c d": 2}
+    assert load_config("glm5-tiny", ["model.model_type=llama"]).model.hidden_size == 96
 
 
 def test_a_saved_config_loads_as_it_was(tmp_path):
@@ -59,6 +73,19 @@ def test_the_recipe_fits_the_devices_there_are(monkeypatch, devices, stages):
 
 
 def test_the_manual_names_every_setting():
-    manual = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")))
-    keys = dotted(load_config("glm5-tiny").model_dump())
+    manual = set(re.findall(r"`([\w.]+)`", MANUAL))
+    keys = dotted(load_config("glm5-tiny").model_dump()) | {f"model.{key}": 0 for key in LlamaConfig.model_fields}
     assert [key for key in keys if (key.rpartition(".")[2] if key.startswith("model.") else key) not in manual] == []
+
+
+def test_the_manual_gives_the_defaults_of_the_code():
+    sections = {f"{name}.": field.annotation for name, field in Config.model_fields.items()} | {"": Config}
+    table = MANUAL.partition("## Settings")[2].partition("## The model")[0]
+    for names, defaults in re.findall(r"^\| (`.*?`) \| ?(.*?) ?\|", table, re.MULTILINE):
+        keys = re.findall(r"`(.*?)`", names)
+        for key, default in zip(keys, (defaults.split(", ") * len(keys))[: len(keys)], strict=True):
+            section, dot, name = key.rpartition(".")
+            field = sections[section + dot].model_fields[name]
+            if key != "output_dir":  # Its default comes from the config's name.
+                expected = "required" if field.is_required() else field.get_default(call_default_factory=True)
+                assert YAML(typ="safe").load(default) == expected, key

@@ -1,10 +1,10 @@
 """Every layout trains the plain one-device model."""
 
 import functools
-import json
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -13,18 +13,17 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from orbax.checkpoint import v1 as ocp
+from runs import DATA, read_metrics, saved_weights
 
-from jaxmuon.data.batches import shuffled_batches, split_samples
-from jaxmuon.data.text import read_standard_library
-from jaxmuon.models.glm5 import abstract_glm5
+from jaxmuon.data.batches import shuffled_batches
+from jaxmuon.models.decoder import abstract_decoder
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config_files import load_config
+from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
-SHORT = ["steps=5", "batch.size=8", "data.seq_len=48"]
-BATCHES = shuffled_batches(split_samples(read_standard_library(), 48, 0.05)[0], size=8, seed=0)
+SHORT = ["steps=5", "batch.size=8", "data.seq_len=48", f"data.path={DATA / 'README.md'}"]
 ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
 SLOW_LAYOUTS = [
@@ -33,6 +32,13 @@ SLOW_LAYOUTS = [
     "mesh.stage=1 mesh.data=4 mesh.expert=2 batch.microbatches=2",
     "mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe",
 ]
+
+
+@functools.cache
+def batches():
+    with tempfile.TemporaryDirectory() as cache:
+        shuffled = shuffled_batches(Dataset(load_config("glm5-tiny", SHORT), Path(cache)).training, size=8, seed=0)
+        return [shuffled[step] for step in range(5)]
 
 
 def plain_weights(stacks, places):
@@ -51,8 +57,8 @@ def five_steps(overrides):
     trainer = Trainer(config, build_mesh(config))
     state, steps = trainer.init(), []
     before = jax.tree.map(np.copy, plain_weights(state.params, trainer.pipe.places))
-    for step in range(5):
-        state, metrics = trainer.step(state, BATCHES[step])
+    for batch in batches():
+        state, metrics = trainer.step(state, batch)
         steps.append(jax.device_get(metrics))
     return steps, before, plain_weights(state.params, trainer.pipe.places)
 
@@ -85,10 +91,10 @@ def plain_loss(model, tokens):
 
 def test_one_device_equals_the_plain_model():
     steps, before, _ = five_steps(ONE_DEVICE)
-    model = abstract_glm5(load_config("glm5-tiny").model)
+    model = abstract_decoder(load_config("glm5-tiny").model)
     for keys, variable in nnx.to_flat_state(nnx.state(model)):
         variable.set_value(jnp.asarray(before.get("/".join(map(str, keys)), np.zeros(variable.shape, np.float32))))
-    loss, grads = nnx.jit(nnx.value_and_grad(plain_loss))(model, BATCHES[0])
+    loss, grads = nnx.jit(nnx.value_and_grad(plain_loss))(model, batches()[0])
     norm = np.sqrt(sum(np.sum(np.float64(grad) ** 2) for grad in jax.tree.leaves(grads)))
     assert (steps[0]["loss"], steps[0]["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
     assert steps[-1]["loss"] < 0.97 * steps[0]["loss"]
@@ -134,12 +140,4 @@ def test_two_processes_train_as_one_device(tmp_path, monkeypatch):
             process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     assert ("step 5/5" in leader, "step" in follower) == (True, False)
-    with ocp.training.Checkpointer(tmp_path / "checkpoints") as checkpointer:
-        places = {
-            p: (x["stack"], x["stage"], x["slot"])
-            for p, x in checkpointer.metadata(5).custom_metadata["places"].items()
-        }
-        saved = checkpointer.metadata(5).metadata
-        params = checkpointer.load(5, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), saved))["params"]
-    steps = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert_trains_as_one_device(steps, plain_weights(params, places))
+    assert_trains_as_one_device(read_metrics(tmp_path), saved_weights(tmp_path, 5))

@@ -32,10 +32,11 @@ def first_direction(path, grad, name):
 def test_first_update_of_every_weight(name):
     ratios = 'optimizer.lr_ratio={"embed/*": 0, "layers/1/*": 0, "layers/3/*": 0.5, "head/*": 0.5}'
     overrides = "mesh.stage=2 model.v_head_dim=12 optimizer.warmup_steps=0 optimizer.learning_rate=0.01"
+    overrides += " optimizer.layer_decay=0.7"
     config = load_config("glm5-tiny", [ratios, f"optimizer.name={name}", *overrides.split()])
     pipe, rng = Trainer(config, build_mesh(config)).pipe, np.random.default_rng(0)
     params, grads = (jax.tree.map(lambda w: np.float32(rng.normal(size=w.shape)), pipe.abstract_params()) for _ in "pg")
-    tx = build_optimizer(config, pipe)
+    tx = build_optimizer(config, pipe, {})
     updates = jax.jit(lambda grads, params: tx.update(grads, tx.init(params), params)[0])(
         *map(pipe.stack, (grads, params))
     )
@@ -46,6 +47,7 @@ def test_first_update_of_every_weight(name):
     norm = np.sqrt(sum(np.sum(grad**2) for grad in grads.values()))
     for path, update in updates.items():
         ratio = 0 if path.startswith(("embed", "layers/1/")) else 0.5 if path.startswith(("layers/3/", "head")) else 1
+        ratio *= 0.7**3 if path.startswith("layers/0/") else 0.7 if path.startswith("layers/2/") else 1
         decay = 0.1 * params[path] if update.ndim > 1 else 0
         expected = -0.01 * ratio * (first_direction(path, grads[path] / norm, name) + decay)
         assert np.linalg.norm(update - expected) <= 1e-4 * np.linalg.norm(expected), path

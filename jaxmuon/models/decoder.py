@@ -1,4 +1,4 @@
-"""GLM-5: dense and then mixture-of-experts layers, with a further layer for multi-token prediction."""
+"""The model. GLM-5 is Llama with other attention, experts in its later layers, and multi-token prediction."""
 
 import jax
 import jax.numpy as jnp
@@ -6,24 +6,26 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Key
 
-from jaxmuon.models.attention import LatentAttention
 from jaxmuon.models.axes import WHOLE, Axes
-from jaxmuon.models.config import Glm5Config
+from jaxmuon.models.config import Glm5Config, ModelConfig
+from jaxmuon.models.grouped_attention import GroupedAttention
+from jaxmuon.models.latent_attention import LatentAttention
 from jaxmuon.models.moe import MixtureOfExperts, Routing
 from jaxmuon.models.parts import GatedFfn, Hidden, Init, RMSNorm
 from jaxmuon.models.vocabulary import Embedding, Head, Logits, Tokens, logits
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Glm5Config, init: Init, axes: Axes, *, dense: bool) -> None:
+    def __init__(self, config: ModelConfig, init: Init, axes: Axes, *, dense: bool) -> None:
         hidden, width = config.hidden_size, config.intermediate_size
+        is_glm = isinstance(config, Glm5Config)
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = LatentAttention(config, init, axes)
+        self.self_attn = LatentAttention(config, init, axes) if is_glm else GroupedAttention(config, init, axes)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = GatedFfn(hidden, width, init, axes) if dense else MixtureOfExperts(config, init, axes)
+        self.mlp = MixtureOfExperts(config, init, axes) if is_glm and not dense else GatedFfn(hidden, width, init, axes)
 
-    def __call__(self, x: Hidden) -> tuple[Hidden, Float[Array, ""], Routing | None]:
-        """Returns the output, the indexer's loss, and the routing unless the layer is dense."""
+    def __call__(self, x: Hidden) -> tuple[Hidden, Float[Array, ""] | None, Routing | None]:
+        """Returns the output, and if the layer has them, the indexer's loss and the routing."""
         attended, indexer_loss = self.self_attn(self.input_layernorm(x))
         x = x + attended
         normed = self.post_attention_layernorm(x)
@@ -32,7 +34,7 @@ class Block(nnx.Module):
 
 
 @jax.jit(static_argnames=("config", "axes", "dense"))
-def _make_block(config: Glm5Config, key: Key[Array, ""], axes: Axes, *, dense: bool) -> Block:
+def _make_block(config: ModelConfig, key: Key[Array, ""], axes: Axes, *, dense: bool) -> Block:
     """Traced once for all blocks of a kind. Flax needs quadratic time to trace many draws from one stream."""
     return Block(config, Init(config.initializer_range, nnx.Rngs(key)), axes, dense=dense)
 
@@ -40,7 +42,7 @@ def _make_block(config: Glm5Config, key: Key[Array, ""], axes: Axes, *, dense: b
 class MtpProjection(nnx.Module):
     """Joins the hidden state at a position with the embedding of the token after it."""
 
-    def __init__(self, config: Glm5Config, init: Init) -> None:
+    def __init__(self, config: ModelConfig, init: Init) -> None:
         self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.eh_proj = init.linear(2 * config.hidden_size, config.hidden_size)
@@ -52,20 +54,19 @@ class MtpProjection(nnx.Module):
 class MultiTokenPrediction(nnx.Module):
     """The weights that predict the token after next. The embedding and the head are the main model's."""
 
-    def __init__(self, config: Glm5Config, init: Init, axes: Axes) -> None:
+    def __init__(self, config: ModelConfig, init: Init, axes: Axes) -> None:
         self.projection = MtpProjection(config, init)
         self.block = _make_block(config, init.rngs.params(), axes, dense=False)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-class Glm5(nnx.Module):
-    def __init__(self, config: Glm5Config, rngs: nnx.Rngs, axes: Axes = WHOLE) -> None:
+class Decoder(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, axes: Axes = WHOLE) -> None:
         init = Init(config.initializer_range, rngs)
         self.config = config
         self.embed = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id, init, axes)
         self.layers = nnx.List(
-            _make_block(config, rngs.params(), axes, dense=n < config.first_k_dense_replace)
-            for n in range(config.num_hidden_layers)
+            _make_block(config, rngs.params(), axes, dense=config.is_dense(n)) for n in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = None if config.tie_word_embeddings else Head(config.hidden_size, config.vocab_size, init, axes)
@@ -86,9 +87,9 @@ class Glm5(nnx.Module):
         return logits(self.norm(x), self.output.vectors)
 
 
-def abstract_glm5(config: Glm5Config, axes: Axes = WHOLE) -> Glm5:
+def abstract_decoder(config: ModelConfig, axes: Axes = WHOLE) -> Decoder:
     """The model with shapes in place of weights."""
-    return nnx.eval_shape(lambda: Glm5(config, nnx.Rngs(0), axes))
+    return nnx.eval_shape(lambda: Decoder(config, nnx.Rngs(0), axes))
 
 
 def weight_dtype(path: str, compute_dtype: DTypeLike) -> jnp.dtype:

@@ -12,7 +12,7 @@ from jaxmuon.models.causal import Heads, Mask, attend, map_queries
 from jaxmuon.models.config import Glm5Config
 from jaxmuon.models.indexer import Indexer, IndexKeys, IndexQueries, indexer_loss, score_keys, select_keys
 from jaxmuon.models.parts import Hidden, Init, RMSNorm
-from jaxmuon.models.rotary import attention_gain, rotate
+from jaxmuon.models.rotary import attention_gain, rotate_neighbours
 
 _LATENT_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 
@@ -54,7 +54,7 @@ class LatentAttention(nnx.Module):
     def _queries(self, latent: Float[Array, "batch seq q_rank"]) -> Heads:
         nope, rope = self.config.qk_nope_head_dim, self.config.qk_rope_head_dim
         plain, rotary = jnp.split(self.q_b_proj(latent).reshape(*latent.shape[:2], -1, nope + rope), [nope], axis=-1)
-        return jnp.concatenate([plain, rotate(rotary, self.config.rope_parameters)], axis=-1)
+        return jnp.concatenate([plain, rotate_neighbours(rotary, self.config)], axis=-1)
 
     def _keys_and_values(self, x: Hidden) -> tuple[Heads, Heads]:
         nope = self.config.qk_nope_head_dim
@@ -62,5 +62,5 @@ class LatentAttention(nnx.Module):
         latent, rotary = self.axes.gather((self.kv_a_layernorm(latent), rotary))
         per_head = self.kv_b_proj(latent).reshape(*latent.shape[:2], -1, nope + self.config.v_head_dim)
         plain, values = jnp.split(per_head, [nope], axis=-1)
-        rotary = rotate(rotary[:, :, None], self.config.rope_parameters)  # One rotary key serves all heads.
+        rotary = rotate_neighbours(rotary[:, :, None], self.config)  # One rotary key serves all heads.
         return jnp.concatenate([plain, jnp.repeat(rotary, plain.shape[2], axis=2)], axis=-1), values

@@ -1,0 +1,109 @@
+"""A run's `data` settings, turned into its tokenizer and its samples."""
+
+import glob
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxmuon.data.batches import Samples, split_samples
+from jaxmuon.data.corpus import Corpus, as_pairs
+from jaxmuon.data.files import find_files, kind_of
+from jaxmuon.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
+from jaxmuon.training.config import Config, DataConfig
+
+_STANDARD_LIBRARY = (
+    f"Python {sys.version_info.major}.{sys.version_info.minor}'s standard library (data.path is not set)"
+)
+
+
+class Dataset:
+    """Making one tokenises any text that `cache` does not have yet, and checks the tokens.
+
+    Attributes:
+        tokenizer: None if the tokens came ready-made, and nothing says from which.
+        identity: For each source, the digest of its tokens and its share of the samples.
+        entropy: The loss, in nats, of a model that knows only how often each token occurs.
+    """
+
+    def __init__(self, config: Config, cache: Path) -> None:
+        data, self._cache = config.data, cache
+        try:
+            sources = [(name, find_files(paths), weight) for name, paths, weight in _sources(data)]
+        except ValueError as error:
+            raise ValueError(f"data.path: {error}") from None
+        has_text = any(kind_of(path) != "tokens" for _, found, _ in sources for path in found.files)
+        self.tokenizer = _tokenizer(config, has_text)
+        self.training: list[Samples] = []
+        self.held_out: list[Samples] = []
+        self.identity, self.descriptions, frequencies = [], [], np.zeros(config.model.vocab_size)
+        for name, found, weight in sources:
+            pairs = as_pairs(found.files, self.tokenizer or ByteTokenizer(), data.text_key, cache)
+            corpus, share = Corpus(pairs, config.model.vocab_size), weight / sum(weight for *_, weight in sources)
+            _check_length(name, len(corpus), data)
+            training, held_out = split_samples(corpus, data.seq_len, data.held_out, weight)
+            self.training.append(training)
+            self.held_out.append(held_out)
+            survey = corpus.survey()
+            frequencies += share * survey.counts / survey.counts.sum()
+            self.identity.append({"sha256": survey.digest, "share": share})
+            epochs = share * config.steps * config.batch.size / len(training.numbers)
+            self.descriptions.append(f"{len(corpus):,} tokens of {name}, {epochs:.2g} epochs{found.describe_skipped()}")
+        if self.tokenizer and frequencies[self.tokenizer.size :].any():
+            if not isinstance(self.tokenizer, ByteTokenizer):
+                raise ValueError(
+                    f"data.path has tokens beyond the tokenizer's {self.tokenizer.size}. Did another make it?"
+                )
+            self.tokenizer = None
+        self.entropy = float(-np.sum((seen := frequencies[frequencies > 0]) * np.log(seen)))
+
+    def drop_unused_tokens(self) -> None:
+        used = {file.path.stem for samples in self.training for file in samples.corpus.files}
+        for path in [*self._cache.glob("*.idx"), *self._cache.glob("*.bin")]:
+            if path.stem not in used:
+                path.unlink()
+
+
+def _sources(data: DataConfig) -> Sequence[tuple[str, list[str], float]]:
+    """Each source's name, paths and weight."""
+    if data.path is None:
+        return [(_STANDARD_LIBRARY, [os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")], 1)]
+    if isinstance(data.path, list):
+        return [(", ".join(data.path), data.path, 1)]
+    weights = {data.path: 1} if isinstance(data.path, str) else data.path
+    return [(path, [path], weight) for path, weight in weights.items()]
+
+
+def _tokenizer(config: Config, has_text: bool) -> Tokenizer | None:
+    model, name = config.model, config.data.tokenizer
+    if name is None and model.pretrained:
+        folder = Path(os.path.expanduser(model.pretrained))
+        if not folder.is_dir() or (folder / "tokenizer.json").exists():
+            name = model.pretrained
+        elif has_text and model.vocab_size != ByteTokenizer.size:
+            raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
+    if name is None and not has_text:
+        return None
+    try:
+        tokenizer = load_tokenizer(name or BYTES)
+    except ValueError as error:
+        raise ValueError(f"data.tokenizer: {error}") from None
+    if tokenizer.size > model.vocab_size and not model.pretrained:
+        raise ValueError(
+            f"model.vocab_size is {model.vocab_size}, too few for the tokenizer. Set it to {tokenizer.size}."
+        )
+    return tokenizer
+
+
+def _check_length(name: str, length: int, data: DataConfig) -> None:
+    samples = 2 if data.held_out else 1
+    if length <= samples * data.seq_len:
+        need = "one sample to train on and one to hold out need" if data.held_out else "one sample needs"
+        shorter = f", or set data.seq_len to {(length - 1) // samples}" if length > 2 * samples else ""
+        raise ValueError(
+            f"data.path: {name} is too short: it has {length} tokens, but {need} {samples * data.seq_len + 1}. "
+            f"Name a longer text{shorter}."
+        )

@@ -1,0 +1,58 @@
+"""A run's folder: what is where, and who may write it."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import filelock
+
+from jaxmuon.training.config import Config
+from jaxmuon.training.config_files import is_saved_config, save_config
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = path = Path(os.path.expanduser(path))
+        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
+        self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
+        self.tokenizer, self.tokens, self.compiled = (
+            path / "tokenizer",
+            path / "cache" / "tokens",
+            path / "cache" / "xla",
+        )
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder and locks it. The system frees the lock however the process ends."""
+        is_new = not self.path.exists()
+        if not is_saved_config(self.config):
+            for path in (self.config, self.metrics, self.tokenizer):
+                if path.exists():
+                    raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set it to a new folder.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another process is running in {self.path}, and has locked it. Stop it, or change output_dir."
+            ) from None
+        except OSError as error:
+            raise ValueError(f"output_dir is {self.path}: {error.strerror}. Set it to a new folder.") from None
+        with lock:
+            try:
+                yield
+            finally:
+                if is_new and not self.config.exists():  # It was refused before it began.
+                    shutil.rmtree(self.path, ignore_errors=True)
+
+    def describe_run(self, config: Config, tokenizer_files: Mapping[str, bytes]) -> None:
+        """Each file appears whole or not at all."""
+        partial = self.path / ".partial"
+        save_config(config, partial)
+        partial.replace(self.config)
+        for name, content in tokenizer_files.items():
+            self.tokenizer.mkdir(exist_ok=True)
+            partial.write_bytes(content)
+            partial.replace(self.tokenizer / name)

@@ -1,0 +1,44 @@
+"""Small runs through the command line, and what they leave behind."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from jaxmuon.cli import main
+from jaxmuon.training.checkpoints import SavedStep
+
+DATA = Path(__file__).parents[1] / "data"
+COMMAND = [sys.executable, "-c", "from jaxmuon.cli import main; main()"]
+# Llama, which compiles in a fraction of GLM-5's time.
+SMALL = "steps=6 checkpoint.every=2 eval.every=4 mesh.stage=4 data.seq_len=16 batch.size=4 optimizer.warmup_steps=2"
+
+
+def arguments(folder, *overrides):
+    settings = f"model.pretrained={DATA / 'llama'}", f"data.path={DATA / 'README.md'}", f"output_dir={folder}"
+    return ["train", "glm5-tiny", *SMALL.split(), *settings, *overrides]
+
+
+def train(folder, *overrides):
+    main(arguments(folder, *overrides))
+    return read_metrics(folder)
+
+
+def read_metrics(folder):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert all(line.pop("tokens_per_second") > 0 for line in lines)
+    return lines
+
+
+def saved_steps(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir() if path.name.isdecimal())
+
+
+def saved_weights(folder, step):
+    return dict(SavedStep(folder / "checkpoints" / str(step)).weights())
+
+
+def assert_same_course(lines, expected):
+    for name in ("loss", "grad_norm", "learning_rate"):
+        np.testing.assert_allclose([line[name] for line in lines], [line[name] for line in expected], rtol=2e-5)

@@ -1,0 +1,162 @@
+"""One small run, and all that can follow it: resuming, in any layout and with changes, exporting and plotting."""
+
+import json
+import shutil
+import struct
+
+import chex
+import filelock
+import numpy as np
+import pytest
+from flax import nnx
+from runs import DATA, assert_same_course, read_metrics, saved_steps, saved_weights, train
+from tensorboardX.proto.event_pb2 import Event
+
+from jaxmuon.cli import main
+from jaxmuon.data.documents import Piece
+from jaxmuon.data.megatron import TokenFile, write_pair
+from jaxmuon.data.tokenizer import load_tokenizer
+from jaxmuon.models import load_pretrained
+from jaxmuon.optim.paths import leaves_by_path
+from jaxmuon.training.plotting import read_metrics as read_for_plot
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a run")
+    train(folder)
+    return folder
+
+
+@pytest.fixture
+def killed(finished, tmp_path):
+    """Killed while it saved step 4, and while it wrote a line."""
+    folder = shutil.copytree(finished, tmp_path / "killed")
+    shutil.rmtree(folder / "checkpoints" / "6")
+    (folder / "checkpoints" / "4").rename(folder / "checkpoints" / "4.orbax-checkpoint-tmp")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    return folder
+
+
+def test_metrics_have_one_line_a_step(finished):
+    lines = read_metrics(finished)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert [line["step"] for line in lines if "eval_loss" in line] == [4, 6]
+    assert lines[0].keys() == {"step", "loss", "lm_loss", "grad_norm", "learning_rate", "initial_eval_loss"}
+    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
+
+
+def test_tensorboard_has_the_same_curves(finished):
+    (path,), points = (finished / "tensorboard").iterdir(), {}
+    records = path.read_bytes()
+    while records:
+        (size,) = struct.unpack_from("<Q", records)
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        points |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    expected = {(x["step"], name): x[name] for x in read_for_plot(finished) for name in x if name != "step"}
+    assert points == pytest.approx(expected)
+
+
+def test_the_same_command_resumes_to_the_same_numbers(finished, killed, capsys):
+    assert train(killed, "--profile") == read_metrics(finished)
+    assert "Resuming from step 2" in capsys.readouterr().out
+    assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["2", "4", "6"]
+    assert list(killed.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+    train(killed)
+    assert "already done" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mesh.stage=2 mesh.data=2 mesh.tensor=2 batch.microbatches=2 pipeline.schedule=gpipe",
+        pytest.param("mesh.stage=1", marks=pytest.mark.slow),
+    ],
+)
+def test_resuming_in_another_layout(finished, killed, layout, capsys):
+    assert_same_course(train(killed, *layout.split()), read_metrics(finished))
+    assert "Changed  mesh.stage from 4 to" in capsys.readouterr().out
+    chex.assert_trees_all_close(saved_weights(killed, 6), saved_weights(finished, 6), atol=2e-5)
+
+
+def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, monkeypatch):
+    def no_space(*_, **__):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
+            patch.setattr(name, no_space)
+        patch.setattr("jaxmuon.training.folder.RunFolder.describe_run", lambda *_: None)
+        with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
+            train(killed, "checkpoint.keep=1")
+    assert saved_steps(killed) == [2]
+    chex.assert_trees_all_equal(saved_weights(killed, 2), saved_weights(finished, 2))
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoints(killed, capsys):
+    with pytest.raises(SystemExit, match="not finite in 5 steps in a row, up to step 8"):
+        train(killed, "optimizer.learning_rate=1e38", "optimizer.weight_decay=1e38", "steps=20", "checkpoint.keep=1")
+    lines = read_metrics(killed)
+    assert [(line["loss"], line["skipped"]) for line in lines[3:]] == [(None, True)] * 5
+    assert saved_steps(killed) == [2]
+    assert capsys.readouterr().out.count("skipped") == 5
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=1", "seed is 1, but the checkpoint .* Set seed to 0"),
+        ("model.rms_norm_eps=0.1", "Set model.rms_norm_eps to 1e-06"),
+        (f"data.path={__file__}", "other data"),
+        ("steps=5", "Set steps to 6 or more"),
+    ],
+    ids=["seed", "model", "data", "steps"],
+)
+def test_resuming_as_another_run_is_refused(finished, override, message, no_compiling):
+    before = (finished / "config.yaml").read_text(), read_metrics(finished)
+    with pytest.raises(SystemExit, match=message):
+        train(finished, override)
+    assert ((finished / "config.yaml").read_text(), read_metrics(finished)) == before
+
+
+def test_a_live_run_keeps_its_folder(killed, no_compiling):
+    with filelock.FileLock(killed / ".lock"), pytest.raises(SystemExit, match="Another process is running"):
+        train(killed)
+    assert (killed / "checkpoints" / "4.orbax-checkpoint-tmp").exists()
+
+
+def test_export(finished, tmp_path):
+    main(["export", str(finished), str(tmp_path)])
+    model, trained = load_pretrained(tmp_path), saved_weights(finished, 6)
+    chex.assert_trees_all_equal(leaves_by_path(nnx.state(model)), trained)
+    (ids,) = load_tokenizer(str(tmp_path)).encode([Piece("", "é <0x41>\n", True)])
+    assert bytes(ids.tolist()).decode() == "é <0x41>\n"
+    with pytest.raises(SystemExit, match="not an empty folder"):
+        main(["export", str(finished), str(tmp_path)])
+
+
+def test_a_pretrained_model_starts_with_the_loss_and_gradient_of_transformers(tmp_path):
+    expected = np.load(DATA / "llama" / "expected.npz")
+    for n, row in enumerate(expected["input_ids"]):
+        write_pair(tmp_path / str(n), [(row, True)], 256)
+    sources = json.dumps({str(tmp_path / str(n)): 1 for n in range(2)})
+    settings = "steps=1 data.seq_len=39 data.held_out=0 batch.size=2 batch.microbatches=1 mesh.stage=2 mesh.data=2"
+    (line,) = train(tmp_path / "run", f"data.path={sources}", *settings.split(), "optimizer.name=adamw")
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-5)
+
+
+def test_plot(finished, killed, tmp_path):
+    main(["plot", str(finished), str(killed), "--out", str(tmp_path / "runs.svg")])
+    picture = (tmp_path / "runs.svg").read_text()
+    assert all(text in picture for text in (str(finished), str(killed), "Held-out loss"))
+
+
+def test_a_run_in_format_1_opens_and_continues(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(DATA / "run-v1", tmp_path / "run"))
+    tokens = TokenFile(DATA / "megatron" / "uint16.idx")
+    write_pair(tmp_path / "tokens", [(tokens.read(0, tokens.length) % 256, True)], 256)
+    main(["train", "config.yaml", "mesh.stage=1"])
+    with open("continued.jsonl") as file:
+        assert_same_course(read_metrics(tmp_path / "run")[2:], [*map(json.loads, file)])
