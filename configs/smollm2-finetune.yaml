@@ -1,5 +1,5 @@
 # Fine-tunes a small Llama model. docs/finetuning.md goes from here to your own model and text.
-steps: 30
+steps: 20
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M

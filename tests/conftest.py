@@ -7,6 +7,8 @@ import pytest
 
 # A collective that only some devices reach would otherwise hang the suite.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_collective_call_terminate_timeout_seconds=120"
+# Most tests need eight devices. Those of the optimizer and the models also run under JAX_PLATFORMS=cuda,cpu.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)  # Tests spend their time compiling, not running.

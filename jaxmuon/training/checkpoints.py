@@ -142,8 +142,11 @@ class Saver:
                 pending[1].result()
 
     def close(self) -> None:
-        self.wait()
-        self._checkpointer.close()
+        try:
+            self.wait()
+        finally:
+            with contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
+                self._checkpointer.close()
 
     @contextlib.contextmanager
     def _saving(self, step: int) -> Iterator[None]:

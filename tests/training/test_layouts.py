@@ -59,7 +59,7 @@ def five_steps(overrides):
     before = jax.tree.map(np.copy, plain_weights(state.params, trainer.pipe.places))
     for batch in batches():
         state, metrics = trainer.step(state, batch)
-        steps.append(jax.device_get(metrics))
+        steps.append(jax.tree.map(float, metrics))
     return steps, before, plain_weights(state.params, trainer.pipe.places)
 
 
@@ -96,7 +96,7 @@ def test_one_device_equals_the_plain_model():
         variable.set_value(jnp.asarray(before.get("/".join(map(str, keys)), np.zeros(variable.shape, np.float32))))
     loss, grads = nnx.jit(nnx.value_and_grad(plain_loss))(model, batches()[0])
     norm = np.sqrt(sum(np.sum(np.float64(grad) ** 2) for grad in jax.tree.leaves(grads)))
-    assert (steps[0]["loss"], steps[0]["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
+    assert (steps[0]["loss"], steps[0]["grad_norm"]) == pytest.approx((float(loss), norm), rel=1e-5)
     assert steps[-1]["loss"] < 0.97 * steps[0]["loss"]
     # So that comparison would notice an embedding that counted twice.
     assert np.hypot(norm, np.linalg.norm(leaves_by_path(grads)["embed/embedding"])) > 1.01 * norm
@@ -126,8 +126,7 @@ def test_bfloat16_follows_float32():
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_one_device(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+def test_two_processes_train_as_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny", *SHORT, f"output_dir={tmp_path}"]

@@ -144,7 +144,7 @@ def test_a_pretrained_model_starts_with_the_loss_and_gradient_of_transformers(tm
     sources = json.dumps({str(tmp_path / str(n)): 1 for n in range(2)})
     settings = "steps=1 data.seq_len=39 data.held_out=0 batch.size=2 batch.microbatches=1 mesh.stage=2 mesh.data=2"
     (line,) = train(tmp_path / "run", f"data.path={sources}", *settings.split(), "optimizer.name=adamw")
-    assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-5)
+    assert all(line[name] == pytest.approx(float(expected[name]), rel=1e-5) for name in ("loss", "grad_norm"))
 
 
 def test_plot(finished, killed, tmp_path):
