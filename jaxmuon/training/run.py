@@ -104,9 +104,8 @@ class Run:
                         f"The loss or a gradient was not finite in {skips} steps in a row, up to step {step}, so the "
                         "run stops. Its checkpoints are from before them. A lower optimizer.learning_rate may help."
                     )
-                # Weights that keep giving NaN must not push out the checkpoints from before they did.
                 stop, is_due = pending_signal(), is_due or step % config.checkpoint.every == 0
-                if stop or step == config.steps or (is_due and not skips):
+                if stop or step == config.steps or (is_due and not skips and self._is_sound(state, rows)):
                     saver.save(step, state)
                     is_due = False
                 if stop and step < config.steps:
@@ -127,6 +126,10 @@ class Run:
         if self._held_out and (step == config.steps or step % config.eval.every == 0):
             metrics["eval_loss"] = self._held_out_loss(state)
         return state, metrics
+
+    def _is_sound(self, state: TrainState, rows: Batch) -> bool:
+        """A finite step may still ruin the weights, which must not then push out the checkpoints from before it."""
+        return bool(np.isfinite(self._trainer.evaluate(state, self._place(rows))))
 
     def _first_state(self) -> TrainState:
         if self._saved:

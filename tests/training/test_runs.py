@@ -96,8 +96,9 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
 
 @pytest.mark.slow
 def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoints(killed, capsys):
+    ruinous = "optimizer.learning_rate=1e38 optimizer.weight_decay=1e38"
     with pytest.raises(SystemExit, match="not finite in 5 steps in a row, up to step 8"):
-        train(killed, "optimizer.learning_rate=1e38", "optimizer.weight_decay=1e38", "steps=20", "checkpoint.keep=1")
+        train(killed, *f"{ruinous} steps=20 checkpoint.every=1 checkpoint.keep=1".split())
     lines = read_metrics(killed)
     assert [(line["loss"], line["skipped"]) for line in lines[3:]] == [(None, True)] * 5
     assert saved_steps(killed) == [2]
