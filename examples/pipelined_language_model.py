@@ -46,8 +46,9 @@ print(pipe.summary())
 Path("schedule.svg").write_text(pipe.schedule_svg())
 
 rules = pipe.stack_options(jaxmuon.resolve(jaxmuon.auto_rules(), pipe.abstract_params()))
+rate = optax.cosine_decay_schedule(0.01, 50)
 tx = optax.chain(
-    jaxmuon.clip_by_global_norm(1.0), jaxmuon.muon(0.01, rules=rules, scaling="rms", shardings=pipe.shardings)
+    jaxmuon.clip_by_global_norm(1.0), jaxmuon.muon(rate, rules=rules, scaling="rms", shardings=pipe.shardings)
 )
 
 
@@ -59,7 +60,7 @@ def train_step(params: dict, state: optax.OptState, key: jax.Array) -> tuple[dic
 
 
 state, losses = tx.init(params), []
-for key in jax.random.split(jax.random.key(1), 100):
+for key in jax.random.split(jax.random.key(1), 50):
     params, state, loss = train_step(params, state, key)
     losses.append(float(loss))
 print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}.")
