@@ -17,10 +17,10 @@ from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
 NAMES = {"adamw": "AdamW", "muon": "Muon"}
-RATES, SEEDS, EVAL_EVERY = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3), (0, 1), 10
+RATES, SEEDS, EVAL_EVERY = (2e-3, 4e-3, 8e-3, 16e-3), (0, 1), 10
 SETTINGS = (
-    "model.model_type=llama model.hidden_size=128 model.intermediate_size=384 data.seq_len=128 batch.size=32 "
-    "batch.microbatches=1 mesh.stage=1 pipeline.recompute=none optimizer.warmup_steps=50 "
+    "model.model_type=llama model.hidden_size=96 model.intermediate_size=256 data.seq_len=64 batch.size=32 "
+    "batch.microbatches=1 mesh.stage=1 pipeline.recompute=none optimizer.warmup_steps=40 "
     "optimizer.final_lr_fraction=0.1"
 )
 
@@ -47,7 +47,7 @@ class Contender:
         size, state, losses = self._config.batch.size, self.seeded[seed].init(), []
         batches, held_out = (
             shuffled_batches(self.data.training, size, seed),
-            spread_batches(self.data.held_out, size, 16),
+            spread_batches(self.data.held_out, size, 8),
         )
         for step in range(self._config.steps):
             state, _ = trainer.step(state, batches[step])
@@ -99,7 +99,7 @@ def report(contenders: dict[str, Contender], times: dict[str, list[float]], step
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a text file of about a megabyte")
-    parser.add_argument("--steps", type=int, default=500, choices=range(100, 10001, 100), metavar="HUNDREDS")
+    parser.add_argument("--steps", type=int, default=400, choices=range(100, 10001, 100), metavar="HUNDREDS")
     parser.add_argument("--out", type=Path, default="convergence.png")
     arguments = parser.parse_args()
     overrides = [*SETTINGS.split(), f"steps={arguments.steps}", f"data.path={arguments.text}"]

@@ -72,7 +72,7 @@ def test_frozen_weights_keep_their_bits_and_stay_out_of_the_norm():
     moments = leaves_by_path(state.optimizer["muon"].mu)
     assert all("/indexer/" in stack for stack in moments)
     tenths = [mu for path, mu in leaves_by_path(trainer.pipe.unstack(moments)).items() if "layers/1/" not in path]
-    assert metrics["grad_norm"] == pytest.approx(10 * optax.tree.norm(tenths), rel=1e-5)
+    assert metrics["grad_norm"] == pytest.approx(10 * float(optax.tree.norm(tenths)), rel=1e-5)
 
 
 def test_the_indexer_loss_trains_the_indexer_and_nothing_else(data_dir):
