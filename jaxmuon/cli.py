@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         arguments.run(arguments)
     except (OSError, FloatingPointError) as error:
-        sys.exit(f"jaxmuon: {error}")
+        _fail(error)
     except KeyboardInterrupt:
         print("jaxmuon: interrupted.", file=sys.stderr)
         sys.exit(130)
@@ -49,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     prepare.set_defaults(run=_prepare)
     prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; a folder; or a glob")
     prepare.add_argument("--tokenizer", metavar="NAME", required=True, help="bytes, a tokenizer.json or a hub name")
-    prepare.add_argument("--out", metavar="PREFIX", type=Path, required=True, help="writes PREFIX.bin and PREFIX.idx")
+    prepare.add_argument("--out", metavar="PREFIX", required=True, help="writes PREFIX.bin and PREFIX.idx")
     prepare.add_argument("--text-key", metavar="KEY", default="text", help="the field or column with the text")
 
     export = commands.add_parser("export", help="write a run's latest checkpoint as a Hugging Face folder")
@@ -57,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="RUN_DIR", type=Path)
     export.add_argument("out", metavar="OUT_DIR", type=Path, help="a new or empty folder")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    export.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint than the latest")
 
     plot = commands.add_parser("plot", help="draw the metrics of runs side by side")
     plot.set_defaults(run=_plot)
@@ -71,7 +74,14 @@ def _checking() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        sys.exit(f"jaxmuon: {error}")
+        _fail(error)
+
+
+def _fail(error: Exception) -> NoReturn:
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        print(f"jaxmuon: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # A normal exit would wait for the other processes, which are waiting for this one.
+    sys.exit(f"jaxmuon: {error}")
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -102,14 +112,17 @@ def _plan(arguments: argparse.Namespace) -> None:
 def _prepare(arguments: argparse.Namespace) -> None:
     from jaxmuon.data.files import find_files
     from jaxmuon.data.prepare import prepare
-    from jaxmuon.data.tokenizer import load_tokenizer
+    from jaxmuon.data.tokenizer import describe_ending, load_tokenizer
 
+    prefix = Path(arguments.out.removesuffix(".bin").removesuffix(".idx"))
     with _checking():
+        if os.path.basename(arguments.out) in ("", ".", ".."):
+            raise ValueError(f"--out is a folder. Give the start of the files' names too, as in {prefix / 'corpus'}.")
         found, tokenizer = find_files(arguments.files), load_tokenizer(arguments.tokenizer)
-        documents, tokens = prepare(found.files, tokenizer, arguments.out, arguments.text_key)
-    ending = f"each ending in token {tokenizer.end[-1]}" if tokenizer.end else "with no token between them"
-    print(f"Wrote {tokens:,} tokens to {arguments.out}.bin and .idx.")
-    print(f"Files: {len(found.files):,}{found.describe_skipped()}. Documents: {documents:,}, {ending}.")
+        documents, tokens = prepare(found.files, tokenizer, prefix, arguments.text_key)
+    print(f"Files      {found.describe()}")
+    print(f"Documents  {documents:,}")
+    print(f"Tokens     {tokens:,}, {describe_ending(tokenizer)}, in {prefix}.bin and .idx")
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -119,7 +132,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # The run itself may be using the accelerators.
     with _checking():
-        print(export(arguments.folder, arguments.out, arguments.dtype))
+        print(export(arguments.folder, arguments.out, arguments.dtype, arguments.step))
 
 
 def _plot(arguments: argparse.Namespace) -> None:

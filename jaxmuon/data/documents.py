@@ -15,7 +15,7 @@ MAX_LINE = 2**26  # Characters of one record of JSON Lines.
 PIECE = 2**14  # Characters. A piece has at most twice as many.
 _CONTEXT = 32
 # Where tokenizers begin a new token: before the space of a word, or else at the start of a line.
-_CUTS = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)
+_CUTS = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)
 
 
 class Piece(NamedTuple):
@@ -64,7 +64,9 @@ def _json_lines(path: Path, file: TextIO, key: str) -> Iterator[str]:
         try:
             record = json.loads(line, object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{where} is not one whole JSON object: {getattr(error, 'msg', error)}.") from None
+            raise ValueError(
+                f"{where} is not one whole JSON object, as in JSON Lines: {getattr(error, 'msg', error)}."
+            ) from None
         if not isinstance(record, tuple):
             raise ValueError(f'{where} is not a JSON object. Each line must be one, such as {{"{key}": "..."}}.')
         texts = [value for name, value in record if name == key]

@@ -1,5 +1,6 @@
 """Finds the files that paths, folders and globs name."""
 
+import collections
 import glob
 import os
 from collections.abc import Sequence
@@ -26,8 +27,12 @@ class Found(NamedTuple):
     files: list[Path]
     skipped: list[Path]
 
-    def describe_skipped(self) -> str:
-        return f"; skipped {len(self.skipped)} of unknown kinds, such as {self.skipped[0]}" if self.skipped else ""
+    def describe(self) -> str:
+        kinds = collections.Counter(map(kind_of, self.files))
+        read = ", ".join(f"{count:,} read as {kind}" for kind, count in kinds.items())
+        return read + (
+            f"; skipped {len(self.skipped)} of unknown kinds, such as {self.skipped[0]}" if self.skipped else ""
+        )
 
 
 def kind_of(path: Path) -> Kind:

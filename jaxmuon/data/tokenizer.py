@@ -79,6 +79,10 @@ class FileTokenizer:
 Tokenizer = ByteTokenizer | FileTokenizer
 
 
+def describe_ending(tokenizer: Tokenizer) -> str:
+    return f"each document ending in token {tokenizer.end[-1]}" if tokenizer.end else "with none between documents"
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub."""
     if name == BYTES:

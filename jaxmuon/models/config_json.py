@@ -1,6 +1,7 @@
 """A model's settings to and from the `config.json` of transformers."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,18 @@ from jaxmuon.models.config import Glm5Config, ModelConfig, model_class
 from jaxmuon.models.tensor_files import read_json
 
 _ARCHITECTURES = {"glm_moe_dsa": "GlmMoeDsaForCausalLM", "llama": "LlamaForCausalLM"}
-# The beginnings of keys that do not bear on the logits. Any other unknown key might, so it must be null or false.
-_HARMLESS = (
-    *("_", "architectures", "dtype", "torch_dtype", "transformers", "unsloth", "is_llama_config", "use_cache"),
-    *("output_", "return_dict", "id2label", "label2id", "pretraining_tp", "ep_size", "max_sequence_length"),
-    *("do_sample", "temperature", "top_k", "top_p", "max_length", "repetition_penalty", "index_skip_topk_offset"),
+# Keys that do not bear on the logits. Any other unknown key might, so it must be null or false.
+_HARMLESS = re.compile(
+    r"_.*|transformers.*|unsloth.*|architectures|(torch_)?dtype|is_llama_config|use_cache|return_dict|id2label|label2id"
+    r"|output_(attentions|hidden_states|router_logits)|pretraining_tp|ep_size|chunk_size_feed_forward|do_sample"
+    r"|temperature|top_[kp]|max_(sequence_)?length|repetition_penalty|index_skip_topk_offset"
 )
 
 
 def read_config(path: Path) -> ModelConfig:
     """Raises `ValueError`, naming the key, for anything that is not implemented."""
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no config.json, so it is not a Hugging Face model.")
     settings = read_json(path)
     try:
         kind = model_class(settings)
@@ -35,11 +38,11 @@ def read_config(path: Path) -> ModelConfig:
         raise ValueError(f"{path}: {'.'.join(map(str, first['loc']))}{given}: {problem}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    supported = _fixed_settings(config) | _implied_settings(config)
+    supported = _fixed_settings(config) | _implied_settings(config) | {"is_causal": True}
     for key, value in settings.items():
         if key in supported and value not in (None, supported[key]):
             raise ValueError(f"{path} sets {key} to {value!r}, but only {supported[key]!r} is implemented.")
-        if key not in supported and value is not None and value is not False and not key.startswith(_HARMLESS):
+        if key not in supported and value is not None and value is not False and not _HARMLESS.fullmatch(key):
             raise ValueError(f"{path} sets {key}, which is not implemented. If it changes no logit, remove it.")
     return config
 

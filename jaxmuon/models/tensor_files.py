@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -54,7 +55,9 @@ def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, max_s
             total += sum(tensor.nbytes for tensor in shard.values())
         count = len(names)
         files = [_WHOLE] if count == 1 else [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+        (ordinary := Path(scratch, "ordinary")).touch()
         for n, file in enumerate(files):
+            shutil.copymode(ordinary, Path(scratch, str(n)))  # safetensors lets only the owner read its files.
             Path(scratch, str(n)).replace(folder / file)
     if count > 1:
         places = {name: file for file, own in zip(files, names, strict=True) for name in own}

@@ -60,12 +60,8 @@ class SavedStep:
     def _remap(self, part: str, target: jax.ShapeDtypeStruct, members: dict[str, Place]) -> jax.Array:
         """Every stage loads its devices' shards of the stored stacks, and picks out its own layers."""
         leading = _leading_axes(next(iter(members.values())))
-        stored = {
-            place.stack: _leading_axes(place)
-            for path in members
-            if self._has(part, path)
-            for place in [self._places[path]]
-        }
+        sources = [self._places[path] for path in members if self._has(part, path)]
+        stored = {place.stack: _leading_axes(place) for place in sources}
 
         def abstract(stack: str) -> jax.ShapeDtypeStruct:
             spec = PartitionSpec(*[None] * stored[stack], *target.sharding.spec[leading:])
@@ -100,27 +96,28 @@ class SavedStep:
             raise OSError(f"{self.path} cannot be read. To use the one before, move it away. {_cause(error)}") from None
 
 
-def latest_step(folder: Path) -> SavedStep | None:
+def saved_steps(folder: Path) -> dict[int, Path]:
     """Orbax names a checkpoint for its step only once it is whole."""
-    steps = [path for path in folder.glob("[0-9]*") if path.name.isdecimal()]
-    return SavedStep(max(steps, key=lambda path: int(path.name))) if steps else None
+    return {int(path.name): path for path in folder.glob("[0-9]*") if path.name.isdecimal()}
 
 
 class Saver:
     """Writes checkpoints in the background, and drops old ones once a new one is whole."""
 
     def __init__(self, folder: Path, trainer: Trainer, data: list[dict[str, Any]]) -> None:
-        keep: Any = ocp.training.preservation_policies.LatestN(trainer.config.checkpoint.keep)
         self._folder, self._pending = folder, None
+        self._keep = trainer.config.checkpoint.keep
+        self._policy: Any = ocp.training.preservation_policies.LatestN(self._keep)
         self._checkpointer = ocp.training.Checkpointer(
-            str(folder.absolute()), preservation_policy=keep, cleanup_tmp_directories=True
+            str(folder.absolute()), preservation_policy=self._policy, cleanup_tmp_directories=True
         )
         places = {path: place._asdict() for path, place in trainer.pipe.places.items()}
         config = trainer.config.model_dump(mode="json")
         self._manifest = Manifest(FORMAT_VERSION, config, data, places, 0, trainer.moments_since)
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState, *, drop_old: bool) -> None:
         self.wait()
+        self._policy.n = self._keep if drop_old else None
         manifest = self._manifest._replace(updates=int(state.optimizer["muon"].count))._asdict()
         with self._saving(step):
             # Without `force`, Orbax may decide to skip a save.

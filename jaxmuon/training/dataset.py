@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class Dataset:
             frequencies += share * survey.counts / survey.counts.sum()
             self.identity.append({"sha256": survey.digest, "share": share})
             epochs = share * config.steps * config.batch.size / len(training.numbers)
-            self.descriptions.append(f"{len(corpus):,} tokens of {name}, {epochs:.2g} epochs{found.describe_skipped()}")
+            self.descriptions.append(f"{len(corpus):,} tokens, {epochs:.2g} epochs, of {name}: {found.describe()}")
         if self.tokenizer and frequencies[self.tokenizer.size :].any():
             if not isinstance(self.tokenizer, ByteTokenizer):
                 raise ValueError(
@@ -65,6 +66,8 @@ class Dataset:
         for path in [*self._cache.glob("*.idx"), *self._cache.glob("*.bin")]:
             if path.stem not in used:
                 path.unlink()
+        for path in self._cache.glob(".partial-*"):
+            shutil.rmtree(path)
 
 
 def _sources(data: DataConfig) -> Sequence[tuple[str, list[str], float]]:

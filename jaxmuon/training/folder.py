@@ -1,6 +1,7 @@
 """A run's folder: what is where, and who may write it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -26,33 +27,54 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes the folder and locks it. The system frees the lock however the process ends."""
-        is_new = not self.path.exists()
-        if not is_saved_config(self.config):
-            for path in (self.config, self.metrics, self.tokenizer):
-                if path.exists():
-                    raise ValueError(f"output_dir holds {path}, which the run would overwrite. Set it to a new folder.")
+        is_new = self._make()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise ValueError(
-                f"Another process is running in {self.path}, and has locked it. Stop it, or change output_dir."
-            ) from None
-        except OSError as error:
-            raise ValueError(f"output_dir is {self.path}: {error.strerror}. Set it to a new folder.") from None
+            raise ValueError(f"Another process is running in {self.path}. Stop it, or change output_dir.") from None
         with lock:
+            self._check_is_ours()
             try:
                 yield
             finally:
                 if is_new and not self.config.exists():  # It was refused before it began.
-                    shutil.rmtree(self.path, ignore_errors=True)
+                    shutil.rmtree(self.tokens.parent, ignore_errors=True)
+                    with contextlib.suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
 
     def describe_run(self, config: Config, tokenizer_files: Mapping[str, bytes]) -> None:
         """Each file appears whole or not at all."""
         partial = self.path / ".partial"
         save_config(config, partial)
         partial.replace(self.config)
+        for path in self.tokenizer.glob("*"):
+            if path.name not in tokenizer_files:
+                path.unlink()
         for name, content in tokenizer_files.items():
             self.tokenizer.mkdir(exist_ok=True)
             partial.write_bytes(content)
             partial.replace(self.tokenizer / name)
+
+    def set_metrics_aside(self) -> Path:
+        names = (self.path / f"metrics.{number}.jsonl" for number in itertools.count(1))
+        return self.metrics.rename(next(path for path in names if not path.exists()))
+
+    def _make(self) -> bool:
+        try:
+            self.path.mkdir(parents=True)
+        except OSError as error:
+            if not self.path.is_dir():
+                raise ValueError(f"output_dir is {self.path}: {error.strerror}. Set it to a new folder.") from None
+            return False
+        return True
+
+    def _check_is_ours(self) -> None:
+        if is_saved_config(self.config):
+            return
+        is_run = any(self.checkpoints.glob("*/_CHECKPOINT_METADATA"))
+        for path in [self.config] if is_run else [self.config, self.metrics, self.tokenizer]:
+            if path.exists():
+                raise ValueError(
+                    f"output_dir holds {path}, which the run would overwrite. Move it, or change output_dir."
+                )

@@ -33,7 +33,7 @@ def read_manifest(saved: Any, path: Path) -> Manifest:
 def check_settings(saved: Manifest, step: int, config: Config, folder: Path) -> None:
     subject = f"the checkpoint in {folder}"
     for key, (before, now) in changed_settings(saved, config).items():
-        if key.startswith(_FIXED):
+        if key.startswith(_FIXED) and (key, now) != ("model.pretrained", None):  # Its files may be gone by now.
             raise ValueError(f"{key} is {now}, but {subject} has {before}. Set {key} to {before}, {_WAY_OUT}")
     if step > config.steps:
         raise ValueError(
@@ -54,4 +54,5 @@ def check_data(saved: Manifest, identity: list[dict[str, Any]], folder: Path) ->
 def changed_settings(saved: Manifest, config: Config) -> dict[str, tuple[Any, Any]]:
     """Each key's value before and now. Going through `Config` fills in what an earlier release had no key for."""
     before, now = (dotted(side.model_dump(mode="json")) for side in (Config.model_validate(saved.config), config))
-    return {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+    pairs = {key: (before.get(key), now.get(key)) for key in before | now}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new and {} not in (old, new)}

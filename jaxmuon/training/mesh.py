@@ -50,6 +50,7 @@ def build_mesh(config: Config, processes: int = 1) -> Mesh:
 
 def join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Connects to the run's other processes. Without arguments, JAX asks the cluster that started them."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow a SIGTERM that comes before step 1.
     if (coordinator, processes, process_id) == (None, None, None):
         jax.distributed.initialize()
         return

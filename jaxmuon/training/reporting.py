@@ -6,7 +6,10 @@ import datetime
 import itertools
 import json
 import math
+import os
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -36,7 +39,10 @@ def report_steps(folder: RunFolder, done: int, total: int) -> Iterator[Callable[
 
         def report(metrics: dict[str, float]) -> None:
             record(metrics)
-            show(metrics)
+            try:
+                show(metrics)
+            except OSError:  # Ctrl-C also ends the `tee` that this prints to, and the run must still save.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
         yield report
 
@@ -53,9 +59,14 @@ def _recording(folder: RunFolder, done: int) -> Iterator[Callable[[dict[str, flo
     curves = tensorboardX.SummaryWriter(str(folder.tensorboard.absolute()), purge_step=done + 1, flush_secs=10)
     with curves, folder.metrics.open("a+b") as file:
         file.seek(0)
-        kept = itertools.takewhile(lambda line: line.endswith(b"\n"), itertools.islice(file, done))
-        file.truncate(sum(map(len, kept)))
+        file.truncate(sum(map(len, itertools.takewhile(lambda line: _step_of(line) <= done, file))))
         yield record
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a kill cut short."""
+    found = re.search(rb'"step": ?(\d+)', line)
+    return math.inf if not line.endswith(b"\n") else int(found[1]) if found else 0
 
 
 @contextlib.contextmanager

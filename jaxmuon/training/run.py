@@ -8,10 +8,12 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxmuon.data.batches import Batch, read_ahead, shuffled_batches, spread_batches
+from jaxmuon.data.tokenizer import describe_ending
 from jaxmuon.models.huggingface import PretrainedWeights
-from jaxmuon.training.checkpoints import Saver, latest_step
+from jaxmuon.training.checkpoints import SavedStep, Saver, saved_steps
 from jaxmuon.training.config import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder
@@ -33,24 +35,27 @@ def open_run(config: Config, processes: int = 1) -> Iterator["Run"]:
     mesh, folder = build_mesh(config, processes), RunFolder(config.output_dir)
     config = config.model_copy(update={"mesh": config.mesh.model_copy(update={"stage": mesh.shape["stage"]})})
     with folder.claimed() if is_leader() else contextlib.redirect_stdout(None):
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("claimed")
         yield Run(config, mesh, folder)
 
 
 class Run:
     def __init__(self, config: Config, mesh: jax.sharding.Mesh, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._saved = saved = latest_step(folder.checkpoints)
+        steps = saved_steps(folder.checkpoints)
+        self._saved = saved = SavedStep(steps[max(steps)]) if steps else None
         self._done = saved.step if saved else 0
         if saved:
             check_settings(saved.manifest, saved.step, config, folder.path)
         updates, moments_since = (saved.manifest.updates, saved.manifest.moments_since) if saved else (0, {})
         self._trainer = Trainer(config, mesh, updates, moments_since)
         check_fits(self._trainer)
+        name = None if saved else config.model.pretrained
+        self._pretrained = PretrainedWeights(name, config.model) if name else None
         self._data = Dataset(config, folder.tokens)
         if saved:
             check_data(saved.manifest, self._data.identity, folder.path)
-        name = None if saved else config.model.pretrained
-        self._pretrained = PretrainedWeights(name, config.model) if name else None
         rows = own_rows(self._trainer.abstract_batch)
         self._batches = shuffled_batches(self._data.training, config.batch.size, config.seed, rows)
         self._held_out = spread_batches(self._data.held_out, config.batch.size, config.eval.batches, rows)
@@ -65,6 +70,8 @@ class Run:
         self._introduce()
         if is_leader():
             folder.describe_run(config, self._data.tokenizer.files if self._data.tokenizer else {})
+            if not self._done and folder.metrics.exists():
+                print(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
             self._data.drop_unused_tokens()
         if jax.config.values["jax_compilation_cache_dir"] is None:
             jax.config.update("jax_compilation_cache_dir", str(folder.compiled.absolute()))
@@ -80,8 +87,7 @@ class Run:
     def _loop(self, profile: bool) -> tuple[dict[str, float], int]:
         """Returns the last step's metrics, and the signal that stopped the run early, or 0."""
         config, done, state = self._config, self._done, self._first_state()
-        train_step, metrics = self._trainer.compile_step(), {}
-        before = {}
+        train_step, before = self._trainer.compile_step(), {}
         if self._pretrained and self._held_out:
             before["initial_eval_loss"] = self._held_out_loss(state)
             print(f"Held-out loss before training {before['initial_eval_loss']:.3f} nats.", flush=True)
@@ -91,25 +97,30 @@ class Run:
             report_steps(self._folder, done, config.steps) as report,
             contextlib.ExitStack() as profiler,
         ):
-            skips, is_due = 0, False
+            metrics, skips, is_due = {}, 0, False
             for step, rows in enumerate(read_ahead(self._batches, done, config.steps), done + 1):
-                if profile and step == min(done + _PROFILED.start, config.steps):
+                if profile and step == min(done + _PROFILED[0], config.steps):
                     profiler.enter_context(jax.profiler.trace(self._folder.tensorboard))
                 state, metrics = self._step(train_step, state, rows, step)
                 if step == done + _PROFILED[-1]:
                     profiler.close()
                 report(metrics | before if step == 1 else metrics)
-                if (skips := skips + 1 if metrics.get("skipped") else 0) == MOST_SKIPS:
-                    raise FloatingPointError(
-                        f"The loss or a gradient was not finite in {skips} steps in a row, up to step {step}, so the "
-                        "run stops. Its checkpoints are from before them. A lower optimizer.learning_rate may help."
-                    )
-                stop, is_due = pending_signal(), is_due or step % config.checkpoint.every == 0
-                if stop or step == config.steps or (is_due and not skips and self._is_sound(state, rows)):
-                    saver.save(step, state)
-                    is_due = False
-                if stop and step < config.steps:
+
+                skips = skips + 1 if metrics.get("skipped") else 0
+                is_due = is_due or step % config.checkpoint.every == 0
+                if skips == MOST_SKIPS:
+                    raise _diverged(f"in {skips} steps in a row, up to step {step}, so the run stops")
+                if step == config.steps:
+                    is_good = not skips and self._is_sound(state, rows)
+                    saver.save(step, state, drop_old=is_good)
+                    if not is_good:
+                        raise _diverged(f"at the last step, so checkpoint {step} may be ruined")
+                elif stop := pending_signal():
+                    saver.save(step, state, drop_old=not skips)
                     return metrics, stop
+                elif is_due and not skips and self._is_sound(state, rows):
+                    saver.save(step, state, drop_old=True)
+                    is_due = False
                 saver.check()
         return metrics, 0
 
@@ -154,7 +165,16 @@ class Run:
         print(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
         for description in self._data.descriptions:
             print(f"Data     {description}")
+        if tokenizer := self._data.tokenizer:
+            print(f"Tokens   {tokenizer.size:,} kinds, {describe_ending(tokenizer)}")
         for key, (before, now) in (changed_settings(self._saved.manifest, config) if self._saved else {}).items():
             print(f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}")
         start = f"Resuming from step {self._done}" if self._done else "Starting"
         print(f"{start} in {self._folder.path}. Compiling...", flush=True)
+
+
+def _diverged(when: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"The loss or a gradient was not finite {when}. Earlier checkpoints are kept: to go back to one, move the "
+        "later ones away. A lower optimizer.learning_rate may help."
+    )

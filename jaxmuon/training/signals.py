@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop between two steps."""
+"""Turns SIGTERM, Ctrl-C and a hang-up into a request to stop between two steps."""
 
 import contextlib
 import signal
@@ -24,7 +24,8 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
             return received[-1]
         return int(multihost_utils.process_allgather(np.int32(received[-1])).max())
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # `nohup` ignores it.
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
     try:
         yield agreed
     finally:

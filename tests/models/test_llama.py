@@ -35,6 +35,8 @@ def test_logits_after_loading_saving_and_loading(case, changed, data_dir, tmp_pa
     [
         ({"model_type": "mistral"}, "model_type is 'mistral'"),
         ({"sliding_window": 16}, "sliding_window"),
+        ({"is_causal": False}, "is_causal"),
+        ({"output_multiplier": 0.5}, "output_multiplier"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),

@@ -8,14 +8,15 @@ import pytest
 from runs import COMMAND, arguments, read_metrics, saved_steps
 
 pytestmark = pytest.mark.slow
-LONG = "steps=60", "mesh.stage=2", "checkpoint.every=7", "checkpoint.keep=2"
+LONG = "steps=60", "mesh.stage=2", "checkpoint.every=7", "checkpoint.keep=2", "eval.every=1", "eval.batches=1"
 
 
 def interrupt(folder, number, is_time):
-    with subprocess.Popen([*COMMAND, *arguments(folder, *LONG)]) as process:
+    with subprocess.Popen([*COMMAND, *arguments(folder, *LONG)], stdout=subprocess.PIPE) as process:
         while not is_time():
             assert process.poll() is None
             time.sleep(0.001)
+        process.stdout.close()  # As when Ctrl-C ends a `tee`.
         process.send_signal(number)
         return process.wait(timeout=120)
 

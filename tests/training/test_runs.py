@@ -59,7 +59,8 @@ def test_tensorboard_has_the_same_curves(finished):
 
 
 def test_the_same_command_resumes_to_the_same_numbers(finished, killed, capsys):
-    assert train(killed, "--profile") == read_metrics(finished)
+    (killed / "metrics.jsonl").write_text((killed / "metrics.jsonl").read_text().partition("\n")[2])
+    assert train(killed, "--profile") == read_metrics(finished)[1:]
     assert "Resuming from step 2" in capsys.readouterr().out
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["2", "4", "6"]
     assert list(killed.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
@@ -122,6 +123,20 @@ def test_resuming_as_another_run_is_refused(finished, override, message, no_comp
     assert ((finished / "config.yaml").read_text(), read_metrics(finished)) == before
 
 
+@pytest.mark.slow
+def test_a_run_that_ends_ruined_says_so_and_drops_no_checkpoint(killed):
+    with pytest.raises(SystemExit, match="checkpoint 6 may be ruined"):
+        train(killed, "optimizer.learning_rate=1e38", "optimizer.weight_decay=1e38", "checkpoint.keep=1")
+    assert saved_steps(killed) == [2, 6]
+
+
+def test_a_folder_that_was_there_survives_a_refusal(tmp_path):
+    (tmp_path / "thesis.txt").touch()
+    with pytest.raises(SystemExit, match="does not exist"):
+        train(tmp_path / "new" / "..", "data.path=absent")
+    assert (tmp_path / "thesis.txt").exists()
+
+
 def test_a_live_run_keeps_its_folder(killed, no_compiling):
     with filelock.FileLock(killed / ".lock"), pytest.raises(SystemExit, match="Another process is running"):
         train(killed)
@@ -129,8 +144,9 @@ def test_a_live_run_keeps_its_folder(killed, no_compiling):
 
 
 def test_export(finished, tmp_path):
-    main(["export", str(finished), str(tmp_path)])
-    model, trained = load_pretrained(tmp_path), saved_weights(finished, 6)
+    main(["export", str(finished), str(tmp_path), "--step", "4"])
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    model, trained = load_pretrained(tmp_path), saved_weights(finished, 4)
     chex.assert_trees_all_equal(leaves_by_path(nnx.state(model)), trained)
     (ids,) = load_tokenizer(str(tmp_path)).encode([Piece("", "é <0x41>\n", True)])
     assert bytes(ids.tolist()).decode() == "é <0x41>\n"
