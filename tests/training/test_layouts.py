@@ -27,10 +27,9 @@ SHORT = ["steps=5", "batch.size=8", "data.seq_len=48", f"data.path={DATA / 'READ
 ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
 SLOW_LAYOUTS = [
-    "mesh.stage=4 pipeline.recompute=none",
     "mesh.stage=1 mesh.tensor=2",
     "mesh.stage=1 mesh.data=4 mesh.expert=2 batch.microbatches=2",
-    "mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe",
+    "mesh.stage=2 pipeline.chunks_per_stage=2 pipeline.schedule=gpipe pipeline.recompute=none",
 ]
 
 
