@@ -1,7 +1,7 @@
 """The speed of `jaxmuon prepare` beside its tokenizer's own, and the memory of preparing and of training's reader.
 
 The corpus is a given text, repeated to each size as JSON Lines of 4,000 characters. The peer's time is for encoding
-batches that are already in memory, with the fastest call that the tokenizer has, and taking their ids.
+batches that are already in memory, with the fastest call that the tokenizer has, with and without taking their ids.
 """
 
 import argparse
@@ -37,12 +37,14 @@ def seconds_and_peak_mb(code: str, *arguments: str) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1e3
 
 
-def own_speed(spec: bytes, documents: list[str]) -> float:
+def own_speed(spec: bytes, documents: list[str], *, with_ids: bool) -> float:
     core = tokenizers.Tokenizer.from_str(spec.decode())
     encode = core.compile().encode_batch if hasattr(core, "compile") else core.encode_batch_fast
     batch, start, done = [*itertools.islice(itertools.cycle(documents), 1000)], time.perf_counter(), 0
-    while time.perf_counter() - start < 5:
-        done += sum(len(text) for text, encoding in zip(batch, encode(batch), strict=True) if encoding.ids)
+    while time.perf_counter() - start < 3:
+        done += sum(
+            len(text) for text, encoding in zip(batch, encode(batch), strict=True) if not with_ids or encoding.ids
+        )
     return done / (time.perf_counter() - start) / 1e6
 
 
@@ -54,7 +56,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     text = arguments.text.read_text("utf-8")
     documents = [text[start : start + 4000] for start in range(0, len(text) - 4000, 4000)]
-    columns = "MB", "prepare, MB/s", "The tokenizer, MB/s", "Ratio", "Peak MB, preparing", "Peak MB, reading"
+    columns = "MB", "prepare, MB/s", "With ids (ratio)", "Without (ratio)", "Peak MB, preparing", "Peak MB, reading"
     print_header(f"{arguments.tokenizer}, tokenizers {tokenizers.__version__}, start-up included", *columns)
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -64,8 +66,7 @@ if __name__ == "__main__":
             options = "--tokenizer", arguments.tokenizer, "--out", f"{folder}/a"
             seconds, peak = seconds_and_peak_mb(PREPARE, "prepare", file.name, *options)
             _, reading = seconds_and_peak_mb(READ, f"{folder}/a.idx")
-        speed, peer = (
-            megabytes / seconds,
-            own_speed(load_tokenizer(arguments.tokenizer).files["tokenizer.json"], documents),
-        )
-        print_row(megabytes, f"{speed:.1f}", f"{peer:.1f}", f"{speed / peer:.2f}", f"{peak:.0f}", f"{reading:.0f}")
+        speed, spec = megabytes / seconds, load_tokenizer(arguments.tokenizer).files["tokenizer.json"]
+        peers = [own_speed(spec, documents, with_ids=with_ids) for with_ids in (True, False)]
+        ratios = (f"{peer:.1f} ({speed / peer:.2f})" for peer in peers)
+        print_row(megabytes, f"{speed:.1f}", *ratios, f"{peak:.0f}", f"{reading:.0f}")

@@ -16,6 +16,7 @@ PIECE = 2**14  # Characters. A piece has at most twice as many.
 _CONTEXT = 32
 # Where tokenizers begin a new token: before the space of a word, or else at the start of a line.
 _CUTS = re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)
+_JSON = json.JSONDecoder(object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
 
 
 class Piece(NamedTuple):
@@ -62,7 +63,7 @@ def _json_lines(path: Path, file: TextIO, key: str) -> Iterator[str]:
             raise ValueError(f"{where} is longer than the limit of {MAX_LINE:,} characters.")
         _check_text(line, path, number)
         try:
-            record = json.loads(line, object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
+            record = _JSON.decode(line)
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"{where} is not one whole JSON object, as in JSON Lines: {getattr(error, 'msg', error)}."
@@ -114,7 +115,9 @@ def _check_text(text: str, path: Path, first_line: int) -> None:
         raise ValueError(f"{path} is not UTF-8 text: line {line} has the byte {byte:#04x}. Save it as UTF-8.")
 
 
-def _split(text: str) -> Iterator[Piece]:
+def _split(text: str) -> Iterable[Piece]:
+    if 0 < len(text) <= PIECE:
+        return [Piece("", text, True)]
     return _cut(text[start : start + PIECE] for start in range(0, len(text), PIECE))
 
 

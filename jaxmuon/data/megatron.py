@@ -50,7 +50,7 @@ def write_pair(prefix: Path, runs: Iterable[tuple[Ids, bool]], vocab_size: int) 
     dtype, count, length = np.dtype(_DTYPES[code]), 0, 0
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=prefix.parent) as scratch:
-        with open(f"{scratch}/bin", "wb") as data, open(f"{scratch}/idx", "w+b") as index:
+        with open(f"{scratch}/bin", "wb", 2**20) as data, open(f"{scratch}/idx", "w+b") as index:
             index.seek(_HEADER.size)
             for ids, is_last in runs:
                 data.write(ids.astype(dtype).data)

@@ -1,11 +1,11 @@
 """Streams text files through a tokenizer into a Megatron pair."""
 
-import io
+import itertools
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, cast
 
 import numpy as np
 from rich.console import Console
@@ -18,6 +18,7 @@ from jaxmuon.data.tokenizer import Ids, Tokenizer
 
 _BATCH = 2**21  # Characters that the tokenizer shares among its threads.
 _PIECE_COST = 64  # In characters, so that a batch of tiny documents is bounded too.
+_PIECES_BETWEEN_UPDATES = 128
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -33,18 +34,16 @@ def prepare(files: Sequence[Path], tokenizer: Tokenizer, prefix: Path, text_key:
 
 
 def _read(files: Sequence[Path], text_key: str, progress: Progress) -> Iterator[Piece]:
-    total = sum(path.stat().st_size for path in files)
-    task, next_line_at = progress.add_task("", total=total), time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    class Watched(io.FileIO):
-        def readinto(self, buffer: "memoryview") -> int:  # pyright: ignore[reportIncompatibleMethodOverride]
-            progress.advance(task, count := super().readinto(buffer))
-            return count
-
-    for path in files:
-        with cast(BinaryIO, io.BufferedReader(Watched(path), 2**20)) as file:
-            for piece in read_pieces(path, file, text_key):
+    sizes = [path.stat().st_size for path in files]
+    total, next_line_at = sum(sizes), time.monotonic() + _SECONDS_BETWEEN_LINES
+    task = progress.add_task("", total=total)
+    for path, before in zip(files, itertools.accumulate([0, *sizes]), strict=False):
+        with path.open("rb") as file:
+            for number, piece in enumerate(read_pieces(path, file, text_key)):
                 yield piece
+                if number % _PIECES_BETWEEN_UPDATES or not file.seekable():
+                    continue
+                progress.update(task, completed=before + file.tell())
                 if progress.disable and time.monotonic() >= next_line_at:
                     print(f"Tokenising: {progress.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB", file=sys.stderr)
                     next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
@@ -52,12 +51,16 @@ def _read(files: Sequence[Path], text_key: str, progress: Progress) -> Iterator[
 
 def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Ids, bool]]:
     start, end = np.array(tokenizer.start, np.int32), np.array(tokenizer.end, np.int32)
-    for batch in _batches(pieces):
-        for piece, ids in zip(batch, tokenizer.encode(batch), strict=True):
-            yield (
-                np.concatenate([start[:0] if piece.context else start, ids, end if piece.is_last else end[:0]]),
-                piece.is_last,
-            )
+    with ThreadPoolExecutor(1) as worker:
+        jobs = ((batch, worker.submit(tokenizer.encode, batch)) for batch in _batches(pieces))
+        # One job ahead, so that reading and writing go on while the tokenizer works.
+        for (batch, job), _ in itertools.pairwise(itertools.chain(jobs, [([], Future())])):
+            for piece, ids in zip(batch, job.result(), strict=True):
+                if len(start) and not piece.context:
+                    yield start, False
+                yield ids, False
+                if piece.is_last:
+                    yield end, True
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -51,12 +51,14 @@ class FileTokenizer:
         except Exception as error:  # tokenizers raises nothing narrower.
             raise ValueError(f"{path}, or a config beside it, is not a tokenizer's: {error}") from None
         self.files.setdefault(_SETTINGS, ByteTokenizer().files[_SETTINGS])
-        # transformers still holds tokenizers below 1.0, where there is nothing to compile.
-        core = core.compile() if hasattr(core, "compile") else core
-        self._encode_batch = getattr(core, "encode_batch_fast", core.encode_batch)
+        if hasattr(core, "compile"):
+            core = core.compile()
+            self._encode_batch, self._to_array = core.encode_batch, lambda x: np.from_dlpack(x.ids_dlpack)
+        else:  # transformers still holds tokenizers below 1.0.
+            self._encode_batch, self._to_array = core.encode_batch_fast, lambda x: np.array(x.ids, np.int32)
         self.size = max(core.get_vocab().values()) + 1
         marked, (plain,) = core.encode("a").ids, self._ids(["a"])
-        first = marked.index(plain[0]) if plain else len(marked)
+        first = marked.index(plain[0]) if len(plain) else len(marked)
         self.start, self.end = tuple(marked[:first]), tuple(marked[first + len(plain) :])
         if not self.end and (eos := settings.get("eos_token")):
             if (number := core.token_to_id(eos["content"] if isinstance(eos, dict) else eos)) is None:
@@ -68,12 +70,12 @@ class FileTokenizer:
         # Some tokenizers put a space before any text, so a later piece is read after its context, then cut from it.
         later = [n for n, piece in enumerate(pieces) if piece.context]
         for n, context in zip(later, self._ids([pieces[n].context for n in later]), strict=True):
-            is_boundary = encoded[n][: len(context)] == context
+            is_boundary = np.array_equal(encoded[n][: len(context)], context)
             encoded[n] = encoded[n][len(context) :] if is_boundary else self._ids([pieces[n].text])[0]
-        return [np.array(ids, np.int32) for ids in encoded]
+        return encoded
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
+    def _ids(self, texts: list[str]) -> list[Ids]:
+        return [self._to_array(encoding) for encoding in self._encode_batch(texts, add_special_tokens=False)]
 
 
 Tokenizer = ByteTokenizer | FileTokenizer
