@@ -63,7 +63,7 @@ class Dataset:
 
     def drop_unused_tokens(self) -> None:
         used = {file.path.stem for samples in self.training for file in samples.corpus.files}
-        for path in [*self._cache.glob("*.idx"), *self._cache.glob("*.bin")]:
+        for path in self._cache.glob("[0-9a-f]" * 32 + ".*"):
             if path.stem not in used:
                 path.unlink()
         for path in self._cache.glob(".partial-*"):

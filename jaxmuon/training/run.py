@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxmuon.data.batches import Batch, read_ahead, shuffled_batches, spread_batches
 from jaxmuon.data.tokenizer import describe_ending
@@ -74,7 +75,8 @@ class Run:
                 print(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
             self._data.drop_unused_tokens()
         if jax.config.values["jax_compilation_cache_dir"] is None:
-            jax.config.update("jax_compilation_cache_dir", str(folder.compiled.absolute()))
+            compilation_cache.set_cache_dir(str(folder.compiled.absolute()))
+            compilation_cache.reset_cache()  # Several processes have compiled their first meeting without one.
         last, stop = self._loop(profile)
         if stop:
             print(f"{signal.Signals(stop).name}: saved step {last['step']}. The same command resumes.", file=sys.stderr)
