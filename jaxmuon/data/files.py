@@ -43,15 +43,19 @@ def find_files(names: Sequence[str]) -> Found:
     """Each file once: in the order of `names`, and by path within a folder or a glob."""
     files, skipped = [], []
     for name in names:
-        matches, before = _match(os.path.expanduser(name)), len(files)
-        for match in matches:
-            inside = _visible_files(match) if match.is_dir() else []
-            files += [path for path in inside if _suffix(path) in _KINDS] if match.is_dir() else [match]
-            skipped += [path for path in inside if _suffix(path) not in _KINDS]
-        if not matches:
+        if not (matches := _match(os.path.expanduser(name))):
             raise ValueError(f"{name} does not exist{', and matches no file' if glob.has_magic(name) else ''}.")
-        if len(files) == before:
+        own = []
+        for match in matches:
+            if match.is_dir():
+                inside = _visible_files(match)
+                own += [path for path in inside if _suffix(path) in _KINDS]
+                skipped += [path for path in inside if _suffix(path) not in _KINDS]
+            else:
+                own.append(match)
+        if not own:
             raise ValueError(f"{name} has no file that ends in {', '.join(_KINDS)}. Name other text files by a glob.")
+        files += own
     files = [path.with_suffix(".idx") if path.suffix == ".bin" else path for path in files]
     return Found([*{path.resolve(): path for path in files}.values()], skipped)
 

@@ -105,7 +105,8 @@ class Saver:
     """Writes checkpoints in the background, and drops old ones once a new one is whole."""
 
     def __init__(self, folder: Path, trainer: Trainer, data: list[dict[str, Any]]) -> None:
-        self._folder, self._pending = folder, None
+        self._folder = folder
+        self._pending: tuple[int, Any] | None = None  # A step, and Orbax's response to its save.
         self._keep = trainer.config.checkpoint.keep
         self._policy: Any = ocp.training.preservation_policies.LatestN(self._keep)
         self._checkpointer = ocp.training.Checkpointer(
@@ -121,10 +122,8 @@ class Saver:
         manifest = self._manifest._replace(updates=int(state.optimizer["muon"].count))._asdict()
         with self._saving(step):
             # Without `force`, Orbax may decide to skip a save.
-            self._pending = (
-                step,
-                self._checkpointer.save_async(step, _to_parts(state), force=True, custom_metadata=manifest),
-            )
+            response = self._checkpointer.save_async(step, _to_parts(state), force=True, custom_metadata=manifest)
+        self._pending = step, response
 
     def check(self) -> None:
         """Raises if a save has failed, without waiting for one."""
@@ -132,11 +131,10 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        pending: Any
-        pending, self._pending = self._pending, None
-        if pending:
-            with self._saving(pending[0]):
-                pending[1].result()
+        if self._pending:
+            (step, response), self._pending = self._pending, None
+            with self._saving(step):
+                response.result()
 
     def close(self) -> None:
         try:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,16 +112,20 @@ def _set_override(settings: dict[str, Any], override: str) -> None:
 
 def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merges, but without what the base says of a model or of sources that the changes replace."""
-    model, data, new_model = _section(base, "model"), _section(base, "data"), _section(changes, "model")
+    new_model = _section(changes, "model")
     if new_model.get("pretrained"):
-        model.clear()
-        data.pop("tokenizer", None)
+        base = _without(_without(base, "model", _section(base, "model")), "data", ["tokenizer"])
     if new_model.get("model_type") == "llama":
-        for key in Glm5Config.model_fields.keys() - LlamaConfig.model_fields:
-            model.pop(key, None)
+        base = _without(base, "model", Glm5Config.model_fields.keys() - LlamaConfig.model_fields)
     if "path" in _section(changes, "data"):
-        data.pop("path", None)
+        base = _without(base, "data", ["path"])
     return _merge(base, changes) if changes else base
+
+
+def _without(settings: dict[str, Any], name: str, keys: Collection[str]) -> dict[str, Any]:
+    if not (section := _section(settings, name)):
+        return settings
+    return settings | {name: {key: value for key, value in section.items() if key not in keys}}
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
