@@ -13,6 +13,7 @@ from jaxmuon.data.batches import evenly_spaced_batches, shuffled_batches
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
@@ -104,7 +105,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     overrides = [*SETTINGS.split(), f"steps={arguments.steps}", f"data.path={arguments.text}"]
     with tempfile.TemporaryDirectory() as cache:
-        data = Dataset(load_config("glm5-tiny", overrides), Path(cache))
+        data = Dataset(load_config("glm5-tiny", overrides), RunFolder(cache))
         contenders = {name: Contender([*overrides, f"optimizer.name={name}"], data) for name in NAMES}
     times = interleave(contenders, rounds=50, seconds=3)
     report(contenders, times, arguments.steps)

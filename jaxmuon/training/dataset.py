@@ -25,7 +25,9 @@ from jaxmuon.data import (
     shuffle_seed,
     split_samples,
 )
+from jaxmuon.training.checkpoint.manifest import Manifest
 from jaxmuon.training.config.settings import Config, DataConfig
+from jaxmuon.training.folder import RunFolder
 
 _STANDARD_LIBRARY = (
     f"Python {sys.version_info.major}.{sys.version_info.minor}'s standard library (data.path is not set)"
@@ -41,8 +43,9 @@ class Dataset:
         entropy: The loss, in nats, of a model that knows only how often each token occurs.
     """
 
-    def __init__(self, config: Config, cache: Path) -> None:
-        data, self._config, self._cache = config.data, config, cache
+    def __init__(self, config: Config, folder: RunFolder, resumed: Manifest | None = None) -> None:
+        data, cache = config.data, folder.tokens
+        self._config, self._cache = config, cache
         try:
             sources = [(name, find_files(paths), weight) for name, paths, weight in _sources(data)]
         except ValueError as error:

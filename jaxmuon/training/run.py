@@ -104,7 +104,7 @@ class Run:
             self._saved = SavedStep(steps[self._done]) if steps else None
             self._open_model(mesh)
         with main_process_first(folder.path):  # It tokenises for all.
-            self._data = Dataset(config, folder.tokens)
+            self._data = Dataset(config, folder, self._saved.manifest if self._saved else None)
         check_same(self._data.summary(), "Give every process the same data.path, with the same files in it.")
         rows = own_rows(self._trainer.abstract_batch)
         with failing_together():

@@ -20,6 +20,7 @@ from jaxmuon.models.family import abstract_model
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
@@ -41,7 +42,7 @@ LAYOUTS = [
 @functools.cache
 def batches():
     with tempfile.TemporaryDirectory() as cache:
-        shuffled = shuffled_batches(Dataset(load_config("glm5-tiny", SHORT), Path(cache)).training, size=8, seed=0)
+        shuffled = shuffled_batches(Dataset(load_config("glm5-tiny", SHORT), RunFolder(cache)).training, size=8, seed=0)
         return [shuffled[step] for step in range(5)]
 
 
