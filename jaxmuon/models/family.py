@@ -21,6 +21,9 @@ __all__ = ["ModelConfig", "PipelineLayer", "abstract_model", "family_of", "is_fr
 
 Family = TypeVar("Family", bound="type[ModelConfig]")
 
+SOURCE_FIELDS = frozenset({"pretrained", "revision"})
+"""They say where the weights come from and not what the model is, so no `config.json` has them."""
+
 _DEFAULT_MODEL_TYPE = "glm_moe_dsa"
 _MODEL_CODE_NOTE = "The model's own code raised this."
 _families: dict[str, Any] = {}
@@ -97,6 +100,7 @@ class ModelConfig(Settings):
 
     model_type: str
     pretrained: Annotated[str, Field(min_length=1)] | None = None
+    revision: Annotated[str, Field(min_length=1)] | None = None
     vocab_size: PositiveInt
     num_hidden_layers: PositiveInt
 
@@ -126,6 +130,10 @@ class ModelConfig(Settings):
     def for_training(self, seq_len: int, loss: LossConfig) -> Self:
         """The config that the trainer builds. Raises `ValueError` if the model cannot be trained so."""
         return self
+
+    def notes(self, loss: LossConfig) -> list[str]:
+        """Lines that the trainer prints at the start, about settings that work but may not be what the user wants."""
+        return []
 
     def metrics(self, stats: Mapping[str, Any], microbatches: int) -> dict[str, Shaped[Array, ""]]:
         """What is logged of the `stats` that layers sowed, which come by path, each summed over all `microbatches`.
@@ -171,7 +179,7 @@ class ModelConfig(Settings):
 
     def to_transformers(self) -> dict[str, Any]:
         """The contents of `config.json`. Its keys that are no fields must, if a file has them, have these values."""
-        return self.model_dump(mode="json", exclude={"pretrained"})
+        return self.model_dump(mode="json", exclude={*SOURCE_FIELDS})
 
     def tensor_name(self, path: str) -> str:
         """A variable's name in safetensors files. With `{}` in it, each expert of a stack is a tensor of its own."""

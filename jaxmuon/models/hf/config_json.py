@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic
 
-from jaxmuon.models.family import ModelConfig, family_of
-from jaxmuon.models.hf.tensor_files import read_json
+from jaxmuon.models.family import SOURCE_FIELDS, ModelConfig, family_of
+from jaxmuon.models.hf.json_files import read_json
 
 # Keys that do not bear on the logits. Any other unknown key might, so it must be null or false.
 _HARMLESS = re.compile(
@@ -32,7 +32,7 @@ def read_config(path: Path, name: str) -> ModelConfig:
         family = family_of(settings)
         settings.pop("model_type", None)  # It may be one of the family's other names.
         settings = family.from_transformers(settings)
-        fields = family.model_fields.keys() - {"pretrained"}
+        fields = family.model_fields.keys() - SOURCE_FIELDS
         config = family.model_validate({key: settings.pop(key) for key in fields & settings.keys()})
     except pydantic.ValidationError as error:
         first = error.errors()[0]

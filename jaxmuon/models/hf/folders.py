@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,8 @@ from jax.typing import DTypeLike
 from jaxmuon.models.axes import UNSHARDED
 from jaxmuon.models.family import ModelConfig, abstract_model
 from jaxmuon.models.hf.config_json import read_config, write_config
+from jaxmuon.models.hf.generation import GENERATION_CONFIG, generation_config
+from jaxmuon.models.hf.hub import fetch
 from jaxmuon.models.hf.tensor_files import Tensor, indexed_files, open_tensors, write_tensors
 from jaxmuon.models.weights import declaration_of, dtype_of, variables_by_path
 
@@ -24,12 +25,15 @@ SHARD_BYTES = 5 * 10**9
 _SETTINGS, _WEIGHTS = ["config.json", "model.safetensors.index.json"], ["model*.safetensors"]
 
 
-def load_pretrained(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32) -> Any:
+def load_pretrained(
+    folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32, revision: str | None = None
+) -> Any:
     """Reads a model of any registered family, a tensor at a time, as an `nnx.Module` with dropout off.
 
     Args:
         folder: Holds `config.json` and safetensors files. If there is no such folder, a name on the Hugging Face hub.
         dtype: The dtype of the weights and the computation. Norms and routers stay float32.
+        revision: A branch, tag or commit of a model on the hub. By default, its main branch.
 
     Raises:
         ValueError: If the config asks for a feature that is not implemented, or the tensors do not fit it.
@@ -42,7 +46,7 @@ def load_pretrained(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.fl
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
-    config = pretrained_config(os.fspath(folder))
+    config = pretrained_config(os.fspath(folder), revision)
     model, weights = abstract_model(config), PretrainedWeights(os.fspath(folder), config)
     for path, variable in variables_by_path(model).items():
         variable.set_value(jnp.asarray(weights.read(path), dtype_of(variable, dtype)))
@@ -95,21 +99,29 @@ def write_model(
     write_config(config, dtype, folder / "config.json")
 
 
-def pretrained_config(name: str) -> ModelConfig:
-    folder = _fetch(name, _SETTINGS)
+def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
+    """Its `revision` is the commit that the hub resolved, so that all later files come from the same one."""
+    folder, commit = fetch(name, revision, _SETTINGS)
 
     @functools.cache  # Only if the family asks, since a model without an index must be downloaded to answer.
     def tensor_names() -> Collection[str]:
-        return indexed_files(folder) or open_tensors(_fetch(name, _WEIGHTS))
+        return indexed_files(folder) or open_tensors(fetch(name, commit, _WEIGHTS).folder)
 
-    return read_config(folder / "config.json", name).for_tensors(lambda tensor: tensor in tensor_names())
+    config = read_config(folder / "config.json", name).for_tensors(lambda tensor: tensor in tensor_names())
+    return config.model_copy(update={"revision": commit})
+
+
+def companion_files(name: str, revision: str | None = None) -> dict[str, bytes]:
+    """The model's own files that an export must keep, by name. The tokenizer's are not among them."""
+    content = generation_config(fetch(name, revision, ["config.json", GENERATION_CONFIG]).folder)
+    return {} if content is None else {GENERATION_CONFIG: content}
 
 
 class PretrainedWeights:
     """A model's files. Opening them checks every tensor's name, shape and type, and reading is left for later."""
 
     def __init__(self, name: str, config: ModelConfig) -> None:
-        self._folder, self._config = _fetch(name, _SETTINGS + _WEIGHTS), config
+        self._folder, self._config = fetch(name, config.revision, _SETTINGS + _WEIGHTS).folder, config
         self._files = open_tensors(self._folder)
         self._variables = variables_by_path(abstract_model(config))
         expected = set()
@@ -153,12 +165,3 @@ class PretrainedWeights:
             return True
         original = self._config.copied_tensors().get(name)
         return original is not None and np.array_equal(self._tensor(name), self._tensor(original))
-
-
-def _fetch(name: str, patterns: list[str]) -> Path:
-    if (path := Path(os.path.expanduser(name))).is_dir():
-        return path
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name} is not a folder, and the hub did not give it: {str(error).splitlines()[0]}") from None
