@@ -11,3 +11,4 @@ optimizer:
 
 loss:
   mtp_depths: 3
+  mtp_input: after_norm # As the engines that draft tokens with the layer feed it.

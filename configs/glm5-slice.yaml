@@ -24,3 +24,4 @@ pipeline:
 
 loss:
   mtp_depths: 1
+  mtp_input: before_norm # As its figures were measured.

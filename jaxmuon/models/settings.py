@@ -1,6 +1,6 @@
 """The base of every section of a config, and the section that families read besides their own."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 from pydantic import Field, NonNegativeFloat
@@ -19,6 +19,7 @@ class LossConfig(Settings):
 
     mtp_weight: NonNegativeFloat = 0.3
     mtp_depths: Annotated[int, Field(ge=1, le=16)] = 1
+    mtp_input: Literal["before_norm", "after_norm"] = "before_norm"
     balance_weight: NonNegativeFloat = 1e-4
     indexer_weight: NonNegativeFloat = 1.0
     expert_bias_rate: NonNegativeFloat = 1e-3

@@ -19,8 +19,8 @@ def cross_entropy(logits, targets):
 
 
 class NumpyGlm5:
-    def __init__(self, folder, depths=1, **changes):
-        self.depths = depths
+    def __init__(self, folder, depths=1, mtp_input="before_norm", **changes):
+        self.depths, self.mtp_input = depths, mtp_input
         self.config = json.loads((folder / "config.json").read_text()) | changes
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         self.w = {name.removeprefix("model.").removesuffix(".weight"): np.float64(t) for name, t in tensors.items()}
@@ -33,14 +33,17 @@ class NumpyGlm5:
         h = embed[tokens[:-1]]
         for n in range(layers):
             h = self.layer(n, h, terms, loads)
-        terms["lm_loss"] = cross_entropy(self.rms(h, "norm") @ head.T, tokens[1:])
+        normed = self.rms(h, "norm")
+        terms["lm_loss"] = cross_entropy(normed @ head.T, tokens[1:])
         if self.config["num_nextn_predict_layers"]:
             at, terms["mtp_loss"] = f"layers.{layers}.", 0
             for depth in range(1, self.depths + 1):
                 ahead = embed[[*tokens[depth:-1], *[0] * depth]]
-                both = np.hstack([self.rms(ahead, at + "enorm"), self.rms(h, at + "hnorm")])
+                previous = {"before_norm": h, "after_norm": normed}[self.mtp_input]
+                both = np.hstack([self.rms(ahead, at + "enorm"), self.rms(previous, at + "hnorm")])
                 h = self.layer(layers, both @ self.w[at + "eh_proj"].T, terms, loads)
-                logits = self.rms(h, at + "shared_head.norm") @ head.T
+                normed = self.rms(h, at + "shared_head.norm")
+                logits = normed @ head.T
                 terms["mtp_loss"] += cross_entropy(logits[:-depth], tokens[depth + 1 :]) / self.depths
         return terms, loads
 

@@ -16,6 +16,14 @@ from jaxmuon.training.step import Trainer
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 13), dtype=np.int32)
 
 
+def saved_with_noise(config, folder):
+    """Initial weights are so small, and norms so alike, that a wrong formula could pass."""
+    model, rng = config.model.build(nnx.Rngs(0)), np.random.default_rng(1)
+    nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
+    save_pretrained(model, folder)
+    return model
+
+
 def test_the_numpy_model_matches_transformers(data_dir):
     folder = data_dir / "glm5" / "sparse"
     expected, reference = dict(np.load(folder / "expected.npz")), NumpyGlm5(folder)
@@ -31,10 +39,7 @@ def test_loss_terms_and_expert_biases(variant, tmp_path):
     overrides = "mesh.stage=2 mesh.data=2 batch.size=8 batch.microbatches=2 model.index_topk=5 model.index_n_heads=16"
     weights = "loss.mtp_weight=0.3 loss.balance_weight=0.05 loss.indexer_weight=0.7 optimizer.name=adamw"
     config = load_config("glm5-tiny", f"{overrides} {weights} {variant} data.seq_len=12".split())
-    model, rng = config.model.build(nnx.Rngs(0)), np.random.default_rng(1)
-    # Initial weights are so small, and norms so alike, that a wrong formula could pass.
-    nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
-    save_pretrained(model, tmp_path)
+    model = saved_with_noise(config, tmp_path)
     reference = NumpyGlm5(tmp_path, config.loss.mtp_depths, index_topk=12 if config.loss.dense_attention else 5)
     terms, loads = zip(*map(reference.terms, TOKENS), strict=True)
     expected = {name: np.mean([row[name] for row in terms]) for name in terms[0]}
@@ -52,6 +57,43 @@ def test_loss_terms_and_expert_biases(variant, tmp_path):
     for n, path in enumerate(after, start=1):
         load = sum(row[n] for row in loads)
         np.testing.assert_allclose(after[path], before[path] + 0.001 * np.sign(load.mean() - load), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_drafting_from_the_state_after_the_norm_across_stages(tmp_path):
+    sizes = "model.num_hidden_layers=1 mesh.stage=3 batch.size=2 batch.microbatches=2 data.seq_len=12"
+    loss = "loss.mtp_input=after_norm loss.mtp_depths=2 loss.balance_weight=0 loss.indexer_weight=0"
+    config = load_config("glm5-tiny", f"{sizes} {loss}".split())
+    model, trainer = saved_with_noise(config, tmp_path), Trainer(config, build_mesh(config))
+    state = trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...)))
+    step = jax.jit(lambda state: trainer.pipe.value_and_grad(**trainer.pipeline_arguments(state, TOKENS[:2])))
+    (got, _), grads = step(state)
+    grads = leaves_by_path(trainer.pipe.unstack(grads))
+
+    def expected(name="norm", change=0.0):
+        reference = NumpyGlm5(tmp_path, depths=2, mtp_input="after_norm")
+        reference.w[name] += change
+        return np.mean([terms["lm_loss"] + 0.3 * terms["mtp_loss"] for terms, _ in map(reference.terms, TOKENS[:2])])
+
+    assert got == pytest.approx(expected(), rel=1e-6)
+    # Both final norms now feed the next depth as well as the head, and the embedding lies before them all.
+    names = {"norm/scale": "norm", "mtp/norm/scale": "layers.1.shared_head.norm", "embed/embedding": "embed_tokens"}
+    for path, name in names.items():
+        direction = np.float64(grads[path]) / np.linalg.norm(grads[path])
+        direction += np.random.default_rng(0).normal(0, direction.size**-0.5, direction.shape)
+        slope = (expected(name, 1e-6 * direction) - expected(name, -1e-6 * direction)) / 2e-6
+        assert np.sum(grads[path] * direction) == pytest.approx(slope, rel=1e-4), path
+
+
+def test_a_pretrained_draft_layer_that_is_fed_as_no_engine_feeds_it_gets_a_note():
+    def notes(recipe, *overrides, pretrained="released"):
+        config = load_config(recipe, overrides)
+        return config.model.model_copy(update={"pretrained": pretrained}).notes(config.loss)
+
+    (note,) = notes("glm5-744b")
+    assert "loss.mtp_input=after_norm" in note
+    assert notes("glm5-744b-muon") == notes("glm5-744b", pretrained=None) == []
+    assert notes("glm5-744b", "loss.mtp_weight=0") == notes("glm5-744b", "model.num_nextn_predict_layers=0") == []
 
 
 @pytest.mark.slow

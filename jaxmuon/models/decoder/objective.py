@@ -70,12 +70,13 @@ def decoder_layers(model: Decoder, loss: LossConfig, shared_keys: int | None) ->
     """A stage may end after any block or head. `shared_keys` is the size of a selection that layers reuse."""
     # One function for each job, so that like layers share a stack and their code.
     run_block, score = functools.partial(_run_block, loss), functools.partial(_score, loss)
+    normalize = functools.partial(_normalize, loss)
     count, depths = len(model.layers), loss.mtp_depths if model.mtp else 0
 
     def output_layers(norm: RMSNorm, depth: int) -> dict[str, PipelineLayer]:
         apply = score if depth < depths else lambda *arguments: score(*arguments).loss
         return {
-            "norm": PipelineLayer(norm, _normalize, depth=0),
+            "norm": PipelineLayer(norm, normalize, depth=0),
             "head": PipelineLayer(model.output, apply, with_previous=True, depth=0),
         }
 
@@ -136,8 +137,12 @@ def _weighted(weight: float, term: Scalar) -> Scalar | float:
     return weight * term if weight else 0.0  # The compiler would not drop the backward pass of a product with 0.
 
 
-def _normalize(norm: RMSNorm, carry: Carry, batch: MtpBatch) -> Branch:
-    return carry, norm(carry.hidden)  # MTP starts from the state before the norm.
+def _normalize(settings: LossConfig, norm: RMSNorm, carry: Carry, batch: MtpBatch) -> Branch:
+    """The carry goes on to the next depth of MTP. For a deeper one, `norm` is the MTP layer's own last norm."""
+    normed = norm(carry.hidden)
+    if settings.mtp_input == "after_norm":
+        carry = carry._replace(hidden=normed)
+    return carry, normed
 
 
 def _score(settings: LossConfig, head: Head | Embedding, branch: Branch, batch: MtpBatch) -> Carry:
