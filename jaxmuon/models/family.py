@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import posixpath
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -11,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PyTree, Shaped
-from pydantic import Field, PositiveInt, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from jaxmuon.models.axes import UNSHARDED, MeshAxes
 from jaxmuon.models.batch import Batch
+from jaxmuon.models.limits import Layers, Vocabulary
 from jaxmuon.models.settings import LossConfig, Settings
 
 __all__ = ["ModelConfig", "PipelineLayer", "abstract_model", "family_of", "is_from_model_code", "model_code"]
@@ -101,8 +103,8 @@ class ModelConfig(Settings):
     model_type: str
     pretrained: Annotated[str, Field(min_length=1)] | None = None
     revision: Annotated[str, Field(min_length=1)] | None = None
-    vocab_size: PositiveInt
-    num_hidden_layers: PositiveInt
+    vocab_size: Vocabulary
+    num_hidden_layers: Layers
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -231,8 +233,8 @@ def family_of(settings: Mapping[str, Any]) -> type[ModelConfig]:
         if name in family.other_model_types:
             return family
     raise ValueError(
-        f"model_type is {name!r}, but only {', '.join(sorted(_families))} are implemented. A model of your own must be "
-        "given to jaxmuon.models.register, in the script that uses it."
+        f"model_type is {reprlib.repr(name)}, but only {', '.join(sorted(_families))} are implemented. A model of your "
+        "own must be given to jaxmuon.models.register, in the script that uses it."
     )
 
 

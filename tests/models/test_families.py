@@ -37,7 +37,7 @@ def edited(data_dir, tmp_path):
         ),
         ("moonlight", {"ep_size": 1, "moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}),
         ("glm4_moe", {"rope_parameters": None, "rope_scaling": None, "rope_theta": 100, "partial_rotary_factor": 0.5}),
-        ("glm5_2", {"head_dim": 6, "index_share_for_mtp_iteration": True, "moe_router_dtype": "float32"}),
+        ("glm5_2", {"head_dim": 6}),
         ("glm5_2", {"indexer_types": None, "index_topk_freq": 3, "index_skip_topk_offset": 1}),
         ("glm5_2", {"indexer_types": None, "index_topk_freq": 1, "index_topk_pattern": "FSSFS"}),
         ("qwen2", {"sliding_window": 4, "max_window_layers": 0, "use_sliding_window": False, "use_mrope": False}),

@@ -28,6 +28,7 @@ def test_saving_gives_back_what_transformers_wrote(folder, tmp_path):
     original, saved = (json.loads((path / "config.json").read_text()) for path in (folder, tmp_path))
     assert saved.pop("rope_scaling") | {"rope_theta": saved.pop("rope_theta")} == original["rope_parameters"]
     assert [saved.pop(key) for key in ("scoring_func", "topk_method", "moe_layer_freq")] == ["sigmoid", "noaux_tc", 1]
+    assert saved.pop("torch_dtype") == "float32"
     assert saved == {key: original[key] for key in saved}
 
 

@@ -3,7 +3,6 @@
 from typing import Any, Literal, Self
 
 import pydantic
-from pydantic import PositiveInt
 
 from jaxmuon.models.decoder.config import DecoderConfig
 from jaxmuon.models.layers.factory import WeightFactory
@@ -11,6 +10,7 @@ from jaxmuon.models.layers.grouped_attention import GroupedAttention
 from jaxmuon.models.layers.indexer import Indexer
 from jaxmuon.models.layers.latent_attention import LatentAttention
 from jaxmuon.models.layers.rope import Rope
+from jaxmuon.models.limits import MAX_LAYERS, HeadCount, HeadWidth, Length, Width
 from jaxmuon.models.settings import LossConfig
 
 IndexerTypes = tuple[Literal["full", "shared"], ...]
@@ -19,8 +19,8 @@ IndexerTypes = tuple[Literal["full", "shared"], ...]
 class GroupedAttentionConfig(DecoderConfig):
     """Grouped-query attention (GQA), with half-split RoPE."""
 
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+    num_key_value_heads: HeadCount | None = None
+    head_dim: HeadWidth | None = None
 
     @property
     def key_value_heads(self) -> int:
@@ -81,11 +81,11 @@ class GroupedAttentionConfig(DecoderConfig):
 class LatentAttentionConfig(DecoderConfig):
     """Multi-head latent attention (MLA), with interleaved RoPE."""
 
-    q_lora_rank: PositiveInt | None
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: PositiveInt
-    v_head_dim: PositiveInt
+    q_lora_rank: Width | None
+    kv_lora_rank: Width
+    qk_nope_head_dim: HeadWidth
+    qk_rope_head_dim: HeadWidth
+    v_head_dim: HeadWidth
 
     def rope(self) -> Rope:
         return Rope(self.rope_parameters, self.max_position_embeddings, self.qk_rope_head_dim, interleaved=True)
@@ -123,7 +123,12 @@ class LatentAttentionConfig(DecoderConfig):
         return super().from_transformers(settings)
 
     def to_transformers(self) -> dict[str, Any]:
-        return super().to_transformers() | {"num_key_value_heads": self.num_attention_heads, "rope_interleave": True}
+        return super().to_transformers() | {
+            "num_key_value_heads": self.num_attention_heads,
+            "head_dim": self.qk_rope_head_dim,
+            "qk_head_dim": self.qk_nope_head_dim + self.qk_rope_head_dim,
+            "rope_interleave": True,
+        }
 
     @pydantic.model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -135,9 +140,9 @@ class LatentAttentionConfig(DecoderConfig):
 class IndexerConfig(DecoderConfig):
     """DeepSeek sparse attention (DSA). A layer whose type is `shared` reads the keys that the layer before it read."""
 
-    index_n_heads: PositiveInt
-    index_head_dim: PositiveInt
-    index_topk: PositiveInt
+    index_n_heads: HeadCount
+    index_head_dim: HeadWidth
+    index_topk: Length
     indexer_types: IndexerTypes | None = None
 
     def has_indexer(self, layer: int) -> bool:
@@ -185,13 +190,13 @@ class IndexerConfig(DecoderConfig):
         """Of the three ways to say which layers share, the first that is there counts, as in transformers."""
         types, pattern = settings.pop("indexer_types", None), settings.pop("index_topk_pattern", None)
         period, offset = settings.pop("index_topk_freq", 1), settings.pop("index_skip_topk_offset", 2)
-        settings.pop("index_share_for_mtp_iteration", None)  # It concerns only speculative decoding.
         if types is None and pattern is not None:
             types = [{"F": "full", "S": "shared"}.get(x, x) for x in pattern] if isinstance(pattern, str) else pattern
         if types is None and period not in (None, 0, 1):
             layers: Any = settings.get("num_hidden_layers")
             if not all(isinstance(number, int) for number in (period, offset, layers)):
                 raise ValueError("index_topk_freq, index_skip_topk_offset and num_hidden_layers must be integers.")
+            layers = min(layers, MAX_LAYERS)  # A larger number is refused later.
             types = ["shared" if max(layer - offset + 1, 0) % max(period, 1) else "full" for layer in range(layers)]
         if isinstance(types, list) and all(kind == "full" for kind in types):
             types = None
@@ -203,7 +208,7 @@ class IndexerConfig(DecoderConfig):
             "indexer_types": types,
             "indexer_rope_interleave": self.rope().interleaved,
         }
-        if self.shared_keys():  # vLLM and SGLang read this, and not indexer_types.
+        if self.shared_keys():  # Some of vLLM reads this, and not indexer_types.
             settings["index_topk_pattern"] = "".join(kind[0].upper() for kind in types)
         return settings
 

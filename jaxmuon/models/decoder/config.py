@@ -8,12 +8,12 @@ import jax
 import pydantic
 from flax import nnx
 from jaxtyping import Array, Key, Shaped
-from pydantic import PositiveFloat, PositiveInt
 
 from jaxmuon.models.axes import UNSHARDED, MeshAxes
 from jaxmuon.models.batch import Batch
 from jaxmuon.models.decoder import objective
 from jaxmuon.models.decoder.model import Attention, Block, Decoder, MultiTokenPrediction
+from jaxmuon.models.decoder.serving import ServingConfig
 from jaxmuon.models.family import ModelConfig, PipelineLayer
 from jaxmuon.models.layers.factory import WeightFactory
 from jaxmuon.models.layers.indexer import Indexer
@@ -22,6 +22,7 @@ from jaxmuon.models.layers.moe import MixtureOfExperts
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope, RopeConfig
 from jaxmuon.models.layers.vocabulary import Embedding, Head
+from jaxmuon.models.limits import Gain, HeadCount, Length, Width
 from jaxmuon.models.settings import LossConfig
 
 # From a path to its name in transformers, applied in order. {mtp} is the layer after the last, and {{}} is left for an
@@ -45,19 +46,20 @@ class DecoderConfig(ModelConfig):
     architecture: ClassVar[str | None] = None
     """The class in transformers."""
 
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_attention_heads: PositiveInt
+    hidden_size: Width
+    intermediate_size: Width
+    num_attention_heads: HeadCount
     rope_parameters: RopeConfig = RopeConfig(rope_theta=1e4)
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: Length = 2048
     tie_word_embeddings: bool = False
-    rms_norm_eps: PositiveFloat = 1e-6
-    initializer_range: PositiveFloat = 0.02
+    rms_norm_eps: Gain = 1e-6
+    initializer_range: Gain = 0.02
     pad_token_id: int | None = None
 
     # Only carried through to an exported config.json.
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
+    serving: ServingConfig = ServingConfig()
 
     # The parts, which subclasses choose. Layer `num_hidden_layers` is that of multi-token prediction.
 
@@ -146,29 +148,37 @@ class DecoderConfig(ModelConfig):
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Joins the rotary settings, old or new, as transformers does."""
+        """Joins the rotary settings, old or new, as transformers does, and gathers those for `serving`."""
         old, new = (settings.pop(key, None) or {} for key in ("rope_scaling", "rope_parameters"))
         if not isinstance(given := old or new, dict):
             raise ValueError("rope_scaling and rope_parameters must be objects.")
         rope = {"rope_theta": settings.pop("rope_theta", 1e4)} | {k: v for k, v in given.items() if v is not None}
         rope.setdefault("rope_type", rope.pop("type", "default"))
+        rope.pop("finetuned", None)  # Early YaRN models note this of themselves.
         if rope.get("truncate"):
             del rope["truncate"]
         if "partial_rotary_factor" in rope:
             settings["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
         if settings.get("partial_rotary_factor") == 1 and "partial_rotary_factor" not in cls.model_fields:
             del settings["partial_rotary_factor"]
-        return settings | {"rope_parameters": rope}
+        if settings.get("hidden_act") == "swish":
+            settings["hidden_act"] = "silu"
+        serving = {key: settings.pop(key) for key in ServingConfig.model_fields if key in settings}
+        return settings | {"rope_parameters": rope, "serving": serving}
 
     def to_transformers(self) -> dict[str, Any]:
         rope = self.rope_parameters.used()
+        if rope["rope_type"] in ("yarn", "llama3"):  # vLLM has no default for it, and llama.cpp's is not the model's.
+            rope.setdefault("original_max_position_embeddings", self.max_position_embeddings)
         # Loaders from before transformers 5 know only these two, and would silently take a theta of 10,000.
         old_rope: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
         if rope["rope_type"] != "default":
             old_rope["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
         fixed = {"attention_bias": False, "attention_dropout": 0.0, "hidden_act": "silu", "mlp_bias": False}
         names = {"architectures": [self.architecture]} if self.architecture else {}
-        return fixed | super().to_transformers() | {"rope_parameters": rope} | old_rope | names
+        fields = super().to_transformers()
+        serving = {key: value for key, value in fields.pop("serving").items() if value is not None}
+        return fixed | fields | serving | {"rope_parameters": rope} | old_rope | names
 
     def tensor_name(self, path: str) -> str:
         for pattern, replacement in _RENAMES:
@@ -206,6 +216,16 @@ class MtpConfig(DecoderConfig):
         if self.num_nextn_predict_layers and loss.mtp_depths >= seq_len:
             raise ValueError(f"loss.mtp_depths is {loss.mtp_depths}, which leaves no target. Raise data.seq_len.")
         return super().for_training(seq_len, loss)
+
+    def notes(self, loss: LossConfig) -> list[str]:
+        is_trained = self.num_nextn_predict_layers and loss.mtp_weight
+        if not (self.pretrained and is_trained and loss.mtp_input == "before_norm"):
+            return super().notes(loss)
+        return [
+            *super().notes(loss),
+            "The pretrained multi-token prediction layer trains on the state before the final norm, but transformers "
+            "and vLLM feed it the state after. To draft tokens there, set loss.mtp_input=after_norm.",
+        ]
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:

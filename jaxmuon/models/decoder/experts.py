@@ -1,28 +1,29 @@
 """The settings of each kind of mixture of experts."""
 
 import math
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from jaxmuon.models.decoder.config import DecoderConfig
 from jaxmuon.models.layers.factory import WeightFactory
 from jaxmuon.models.layers.moe import MixtureOfExperts, Router
+from jaxmuon.models.limits import MAX_LAYERS, ExpertCount, Gain, SharedExpertCount, Width
 
 
 class SigmoidExpertsConfig(DecoderConfig):
     """DeepSeek-V3's: sigmoid scores, a balancing bias, groups and shared experts, after a few dense layers."""
 
     first_k_dense_replace: NonNegativeInt
-    n_routed_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
-    n_shared_experts: PositiveInt = 1
-    n_group: PositiveInt = 1
-    topk_group: PositiveInt = 1
+    n_routed_experts: ExpertCount
+    num_experts_per_tok: ExpertCount
+    moe_intermediate_size: Width
+    n_shared_experts: SharedExpertCount = 1
+    n_group: ExpertCount = 1
+    topk_group: ExpertCount = 1
     norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 2.5
+    routed_scaling_factor: Gain = 2.5
 
     def has_experts(self, layer: int) -> bool:
         return layer >= min(self.first_k_dense_replace, self.num_hidden_layers)
@@ -59,12 +60,6 @@ class SigmoidExpertsConfig(DecoderConfig):
             "topk_group": 1,
         }
 
-    @classmethod
-    def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        for key in ("aux_loss_alpha", "seq_aux", "moe_router_dtype"):  # Of training, and we always route in float32.
-            settings.pop(key, None)
-        return super().from_transformers(settings)
-
     def to_transformers(self) -> dict[str, Any]:
         # transformers needs none of these, but without them vLLM routes by softmax.
         return super().to_transformers() | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -86,12 +81,12 @@ class SigmoidExpertsConfig(DecoderConfig):
 class SoftmaxExpertsConfig(DecoderConfig):
     """Qwen3's: softmax scores, and no bias or shared expert."""
 
-    num_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
+    num_experts: ExpertCount
+    num_experts_per_tok: ExpertCount
+    moe_intermediate_size: Width
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: tuple[NonNegativeInt, ...] = ()
+    mlp_only_layers: Annotated[tuple[NonNegativeInt, ...], pydantic.Field(max_length=MAX_LAYERS)] = ()
 
     def has_experts(self, layer: int) -> bool:
         return layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
@@ -120,7 +115,6 @@ class SoftmaxExpertsConfig(DecoderConfig):
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings.pop("router_aux_loss_coef", None)  # loss.balance_weight takes its place.
         if "num_local_experts" in settings:  # transformers 5 saves it under this name.
             settings.setdefault("num_experts", settings.pop("num_local_experts"))
         return super().from_transformers(settings) | {"mlp_only_layers": settings.get("mlp_only_layers") or []}

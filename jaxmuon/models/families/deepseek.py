@@ -2,12 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from jaxmuon.models.decoder.attention import LatentAttentionConfig
 from jaxmuon.models.decoder.config import MtpConfig
 from jaxmuon.models.decoder.experts import SigmoidExpertsConfig
 from jaxmuon.models.family import register
+from jaxmuon.models.limits import ExpertCount, Length
 
 
 @register
@@ -18,9 +17,9 @@ class DeepseekV3Config(MtpConfig, SigmoidExpertsConfig, LatentAttentionConfig):
     other_model_types = ("kimi_k2",)
 
     model_type: Literal["deepseek_v3"] = "deepseek_v3"
-    max_position_embeddings: PositiveInt = 4096
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
+    max_position_embeddings: Length = 4096
+    n_group: ExpertCount = 8
+    topk_group: ExpertCount = 4
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig
 from jaxmuon.models.decoder.config import MtpConfig
 from jaxmuon.models.decoder.experts import SigmoidExpertsConfig
 from jaxmuon.models.family import register
 from jaxmuon.models.layers.rope import Rope
+from jaxmuon.models.limits import Gain, Length
 
 
 @register
@@ -19,9 +20,9 @@ class Glm4MoeConfig(MtpConfig, SigmoidExpertsConfig, GroupedAttentionConfig):
     architecture = "Glm4MoeForCausalLM"
 
     model_type: Literal["glm4_moe"] = "glm4_moe"
-    max_position_embeddings: PositiveInt = 131072
-    rms_norm_eps: PositiveFloat = 1e-5
-    routed_scaling_factor: PositiveFloat = 1.0
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Gain = 1e-5
+    routed_scaling_factor: Gain = 1.0
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
     attention_bias: bool = False
     use_qk_norm: bool = False

@@ -2,12 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
 from jaxmuon.models.decoder.attention import IndexerConfig, LatentAttentionConfig
 from jaxmuon.models.decoder.config import MtpConfig
 from jaxmuon.models.decoder.experts import SigmoidExpertsConfig
 from jaxmuon.models.family import register
+from jaxmuon.models.limits import Gain, Length, Width
 
 
 @register
@@ -17,9 +16,9 @@ class Glm5Config(MtpConfig, SigmoidExpertsConfig, IndexerConfig, LatentAttention
     architecture = "GlmMoeDsaForCausalLM"
 
     model_type: Literal["glm_moe_dsa"] = "glm_moe_dsa"
-    q_lora_rank: PositiveInt
-    max_position_embeddings: PositiveInt = 202752
-    rms_norm_eps: PositiveFloat = 1e-5
+    q_lora_rank: Width
+    max_position_embeddings: Length = 202752
+    rms_norm_eps: Gain = 1e-5
 
     def to_transformers(self) -> dict[str, Any]:
         types = ["sparse" if self.has_experts(layer) else "dense" for layer in range(self.num_hidden_layers)]

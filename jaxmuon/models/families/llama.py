@@ -3,10 +3,10 @@
 from typing import Any, Literal, Self
 
 import pydantic
-from pydantic import PositiveInt
 
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig
 from jaxmuon.models.family import register
+from jaxmuon.models.limits import Length
 from jaxmuon.models.settings import LossConfig
 
 
@@ -33,8 +33,8 @@ class MistralConfig(GroupedAttentionConfig):
     architecture = "MistralForCausalLM"
 
     model_type: Literal["mistral"] = "mistral"
-    max_position_embeddings: PositiveInt = 131072
-    sliding_window: PositiveInt | None = 4096
+    max_position_embeddings: Length = 131072
+    sliding_window: Length | None = 4096
 
     def attention_options(self) -> dict[str, Any]:
         return {"sliding_window": self.sliding_window}

@@ -2,22 +2,20 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig
 from jaxmuon.models.decoder.experts import SoftmaxExpertsConfig
 from jaxmuon.models.family import register
+from jaxmuon.models.limits import HeadWidth, Length
 
 
 class QwenConfig(GroupedAttentionConfig):
     """Releases name a sliding window, which counts only under `use_sliding_window`."""
 
-    max_position_embeddings: PositiveInt = 32768
+    max_position_embeddings: Length = 32768
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        for key in ("sliding_window", "max_window_layers"):
-            settings.pop(key, None)
+        settings.pop("sliding_window", None)
         return super().from_transformers(settings)
 
     def to_transformers(self) -> dict[str, Any]:
@@ -51,7 +49,7 @@ class Qwen3Config(QwenConfig):
     architecture = "Qwen3ForCausalLM"
 
     model_type: Literal["qwen3"] = "qwen3"
-    head_dim: PositiveInt | None = 128
+    head_dim: HeadWidth | None = 128
 
     def attention_options(self) -> dict[str, Any]:
         return {"qk_norm_eps": self.rms_norm_eps}

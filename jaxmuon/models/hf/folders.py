@@ -1,6 +1,7 @@
 """Models to and from the folders that transformers reads."""
 
 import functools
+import glob
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -15,14 +16,15 @@ from jax.typing import DTypeLike
 
 from jaxmuon.models.axes import UNSHARDED
 from jaxmuon.models.family import ModelConfig, abstract_model
-from jaxmuon.models.hf.config_json import read_config, write_config
+from jaxmuon.models.hf.config_json import config_json, read_config
 from jaxmuon.models.hf.generation import GENERATION_CONFIG, generation_config
 from jaxmuon.models.hf.hub import fetch
-from jaxmuon.models.hf.tensor_files import Tensor, indexed_files, open_tensors, write_tensors
+from jaxmuon.models.hf.tensor_files import INDEX, indexed_files, open_tensors
+from jaxmuon.models.hf.writing import Tensor, write_folder
 from jaxmuon.models.weights import declaration_of, dtype_of, variables_by_path
 
 SHARD_BYTES = 5 * 10**9
-_SETTINGS, _WEIGHTS = ["config.json", "model.safetensors.index.json"], ["model*.safetensors"]
+_SETTINGS, _WEIGHTS = ["config.json", INDEX], ["model*.safetensors"]
 
 
 def load_pretrained(
@@ -47,12 +49,15 @@ def load_pretrained(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
     config = pretrained_config(os.fspath(folder), revision)
+    companions = companion_files(os.fspath(folder), config.revision)
     model, weights = abstract_model(config), PretrainedWeights(os.fspath(folder), config)
     for path, variable in variables_by_path(model).items():
         variable.set_value(jnp.asarray(weights.read(path), dtype_of(variable, dtype)))
     if nnx.state(model, nnx.RngState):  # Under `jit`, no weight is drawn on the way to the random streams.
         nnx.update(model, jax.jit(lambda: nnx.state(config.build(nnx.Rngs(0), UNSHARDED), nnx.RngState))())
     model.config = config
+    if companions:
+        model.companion_files = tuple(companions.items())  # What Flax does not trace must be hashable.
     model.eval()
     return model
 
@@ -60,10 +65,15 @@ def load_pretrained(
 def save_pretrained(model: Any, folder: str | os.PathLike[str], *, max_shard_bytes: int = SHARD_BYTES) -> None:
     """Writes a Hugging Face folder, replacing any model in it. Weights keep their dtypes.
 
+    A model from `load_pretrained` keeps its generation config too.
+
     Args:
         model: As `load_pretrained` gives it, with its settings as `model.config`.
         folder: Created if need be.
         max_shard_bytes: Larger models are cut into files of at most this size, or of one tensor.
+
+    Raises:
+        OSError: If the disk is full. Any earlier model in the folder is then as it was.
 
     Example:
         >>> from jaxmuon.models import load_pretrained, save_pretrained
@@ -74,7 +84,8 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, max_shard_byt
     variables = variables_by_path(model)
     weights = ((path, np.asarray(variable[...])) for path, variable in variables.items())
     dtypes = {path: variable.dtype for path, variable in variables.items()}
-    write_model(model.config, weights, dtypes, dtype, Path(folder).expanduser(), max_shard_bytes)
+    companions = dict(getattr(model, "companion_files", ()))
+    write_model(model.config, weights, dtypes, dtype, Path(folder).expanduser(), max_shard_bytes, companions)
 
 
 def write_model(
@@ -84,6 +95,7 @@ def write_model(
     dtype: str,
     folder: Path,
     max_shard_bytes: int,
+    companions: Mapping[str, bytes] = {},
 ) -> None:
     """Stores each weight in its one of `dtypes`, and kernels and experts as PyTorch holds them, `[n_out, n_in]`."""
 
@@ -93,10 +105,11 @@ def write_model(
         else:
             yield Tensor(name, array.T if path.endswith("/kernel") else array, dtypes[path])
 
-    folder.mkdir(parents=True, exist_ok=True)
+    small_files = {**companions, "config.json": config_json(config, dtype)}
     # A loop's variable would keep each weight alive while the next is read.
-    write_tensors(itertools.chain.from_iterable(itertools.starmap(tensors, weights)), folder, max_shard_bytes)
-    write_config(config, dtype, folder / "config.json")
+    write_folder(
+        itertools.chain.from_iterable(itertools.starmap(tensors, weights)), small_files, folder, max_shard_bytes
+    )
 
 
 def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
@@ -121,16 +134,23 @@ class PretrainedWeights:
     """A model's files. Opening them checks every tensor's name, shape and type, and reading is left for later."""
 
     def __init__(self, name: str, config: ModelConfig) -> None:
-        self._folder, self._config = fetch(name, config.revision, _SETTINGS + _WEIGHTS).folder, config
+        self._folder, self._config = _fetch_weights(name, config.revision), config
         self._files = open_tensors(self._folder)
         self._variables = variables_by_path(abstract_model(config))
+        # A tied weight may be stored under any of its names.
+        self._stored_as = {
+            original: copy
+            for copy, original in config.copied_tensors().items()
+            if original not in self._files and copy in self._files and not self._is_unused(copy)
+        }
         expected = set()
         for path, variable in self._variables.items():
             for tensor, shape in self._tensor_shapes(path).items():
-                self._check(tensor, shape, is_float=jnp.issubdtype(variable.dtype, jnp.floating))
-                expected.add(tensor)
-        if extra := [tensor for tensor in self._files if tensor not in expected and not self._is_spare(tensor)]:
-            raise ValueError(f"{self._folder} has the tensor {min(extra)}, for which the model's config has no place.")
+                stored = self._stored_as.get(tensor, tensor)
+                self._check(stored, shape, is_float=jnp.issubdtype(variable.dtype, jnp.floating))
+                expected.add(stored)
+        for tensor in sorted(self._files.keys() - expected):
+            self._check_spare(tensor)
 
     def read(self, path: str, index: tuple[slice, ...] = ()) -> Any:
         """A weight or a shard of it. Of stacked experts, only those in the shard are read."""
@@ -140,7 +160,8 @@ class PretrainedWeights:
         return (self._tensor(name).T if path.endswith("/kernel") else self._tensor(name))[index]
 
     def _tensor(self, name: str) -> np.ndarray:
-        return self._files[name].get_tensor(name)
+        stored = self._stored_as.get(name, name)
+        return self._files[stored].get_tensor(stored)
 
     def _tensor_shapes(self, path: str) -> dict[str, tuple[int, ...]]:
         name, shape = self._config.tensor_name(path), self._variables[path].shape
@@ -160,8 +181,26 @@ class PretrainedWeights:
         if (found := tuple(header.get_shape())) != shape:
             raise ValueError(f"{name} in {self._folder} has shape {found}, but the model's config calls for {shape}.")
 
-    def _is_spare(self, name: str) -> bool:
-        if self._config.is_unused_tensor(name, self._files.__contains__):
-            return True
-        original = self._config.copied_tensors().get(name)
-        return original is not None and np.array_equal(self._tensor(name), self._tensor(original))
+    def _is_unused(self, name: str) -> bool:
+        return self._config.is_unused_tensor(name, self._files.__contains__)
+
+    def _check_spare(self, name: str) -> None:
+        if self._is_unused(name):
+            return
+        if (original := self._config.copied_tensors().get(name)) is None:
+            shown = name if name.isprintable() else ascii(name)
+            raise ValueError(f"{self._folder} has the tensor {shown}, for which the model's config has no place.")
+        values = self._tensor(original)
+        self._check(name, values.shape, is_float=jnp.issubdtype(values.dtype, jnp.floating))
+        if not np.array_equal(self._tensor(name), values):
+            raise ValueError(
+                f"{self._folder} has the tensor {name}, which differs from {original} although the model's config "
+                "ties them. Untie them there, or remove the one that is stale."
+            )
+
+
+def _fetch_weights(name: str, revision: str | None) -> Path:
+    """An index may name files of any name, as where multi-token prediction has one of its own."""
+    folder, commit = fetch(name, revision, _SETTINGS)
+    indexed = sorted(set((indexed_files(folder) or {}).values()))
+    return fetch(name, commit, [*_SETTINGS, *_WEIGHTS, *map(glob.escape, indexed)]).folder

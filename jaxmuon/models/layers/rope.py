@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 from jaxtyping import Array, Float
-from pydantic import PositiveFloat, PositiveInt
 
+from jaxmuon.models.limits import Length, Scale
 from jaxmuon.models.ops.causal import Documents, Heads
 from jaxmuon.models.settings import Settings
 
 Pairs = Float[Array, "batch seq heads pairs"]
+_Mscale = Annotated[float, pydantic.Field(ge=0, le=1e9)]
 
 _ROPE_NEEDS = {
     "default": (),
@@ -30,15 +31,15 @@ class RopeConfig(Settings):
 
     rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3"] = "default"
     rope_theta: Annotated[float, pydantic.Field(gt=1)]
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-    low_freq_factor: PositiveFloat | None = None
-    high_freq_factor: PositiveFloat | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    attention_factor: PositiveFloat | None = None
+    factor: Scale | None = None
+    original_max_position_embeddings: Length | None = None
+    low_freq_factor: Scale | None = None
+    high_freq_factor: Scale | None = None
+    beta_fast: Scale = 32.0
+    beta_slow: Scale = 1.0
+    mscale: _Mscale | None = None
+    mscale_all_dim: _Mscale | None = None
+    attention_factor: Scale | None = None
 
     def used(self) -> dict[str, Any]:
         """The settings of this type. transformers warns of any others."""
