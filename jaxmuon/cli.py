@@ -67,10 +67,10 @@ def _parser() -> argparse.ArgumentParser:
 
     prepare = commands.add_parser("prepare", help="tokenise text into a Megatron .bin and .idx pair")
     prepare.set_defaults(run=_prepare)
-    prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; a folder; or a glob")
+    prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON, CSV, Parquet or Arrow; a folder; a glob")
     prepare.add_argument("--tokenizer", metavar="NAME", required=True, help="bytes, a tokenizer.json or a hub name")
     prepare.add_argument("--out", metavar="PREFIX", required=True, help="writes PREFIX.bin and PREFIX.idx")
-    prepare.add_argument("--text-key", metavar="KEY", default="text", help="the field or column with the text")
+    prepare.add_argument("--text-key", metavar="KEY", help="the field or column with the text, if not `text`")
 
     export = commands.add_parser("export", help="write a run's latest checkpoint as a Hugging Face folder")
     export.set_defaults(run=_export)
@@ -164,18 +164,19 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
-    from jaxmuon.data.files import find_files
-    from jaxmuon.data.prepare import prepare
+    from jaxmuon.data.files import DEFAULT_TEXT_KEY, find_files
+    from jaxmuon.data.prepare import describe_nulls, prepare
     from jaxmuon.data.tokenizer import describe_ending, load_tokenizer
 
     with _checking():
         prefix = _local_path("--out", arguments.out.removesuffix(".bin").removesuffix(".idx"))
         if os.path.basename(arguments.out) in ("", ".", ".."):
             raise ValueError(f"--out is a folder. Give the start of the files' names too, as in {prefix / 'corpus'}.")
-        found, tokenizer = find_files(arguments.files), load_tokenizer(arguments.tokenizer)
-        documents, tokens = prepare(found.files, tokenizer, prefix, arguments.text_key)
+        found, tokenizer = find_files(arguments.files, arguments.text_key), load_tokenizer(arguments.tokenizer)
+        text_key = DEFAULT_TEXT_KEY if arguments.text_key is None else arguments.text_key
+        documents, tokens, nulls = prepare(found.files, tokenizer, prefix, text_key)
     print(f"Files      {found.describe()}")
-    print(f"Documents  {documents:,}")
+    print(f"Documents  {documents:,}{describe_nulls(nulls)}")
     print(f"Tokens     {tokens:,}, {describe_ending(tokenizer)}, in {prefix}.bin and .idx")
 
 

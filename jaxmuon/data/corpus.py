@@ -3,18 +3,20 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxmuon.data.files import kind_of
+from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.megatron import TokenFile
 from jaxmuon.data.prepare import prepare
 from jaxmuon.data.tokenizer import Ids, Tokenizer
 
+# The version of the rules by which files become tokens, which checkpoints record. `legacy.py` has those of the first.
+READER, LEGACY_READER = 2, 1
 # Checkpoints store the fingerprint's digest, so these are part of their format.
 _FINGERPRINT_BLOCKS = 512
 _BLOCK_TOKENS = 2**19
@@ -74,25 +76,44 @@ class Corpus:
         return tokens
 
 
-def as_pairs(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, cache: Path) -> Sequence[Path]:
-    """The `.idx` files of a source. Text is tokenised once, into a pair in `cache` that is named for its content."""
-    pairs = [path for path in files if kind_of(path) == "tokens"]
-    texts = [path for path in files if kind_of(path) != "tokens"]
+def as_pairs(
+    files: Mapping[Path, FileKind], tokenizer: Tokenizer, text_key: str, cache: Path, reader: int = READER
+) -> tuple[list[Path], int]:
+    """The `.idx` files of a source, and how many of its texts are null.
+
+    Text is tokenised once, into a pair in `cache` that is named for its content.
+    """
+    pairs = [path for path, kind in files.items() if kind == "tokens"]
+    texts = [path for path, kind in files.items() if kind != "tokens"]
     if pairs and texts:
         raise ValueError(f"{pairs[0]} holds tokens and {texts[0]} text, perhaps the same. Name one kind in a source.")
     if pairs:
-        return pairs
-    index = cache / f"{_cache_key(texts, tokenizer, text_key)}.idx"
-    if not index.exists():
-        index.with_suffix(".bin").unlink(missing_ok=True)  # Left if a run was killed before it wrote the index.
-        prepare(texts, tokenizer, index.with_suffix(""), text_key)
-    return [index]
+        return pairs, 0
+    prefix = cache / _cache_key(files, tokenizer, text_key, reader)
+    data, index, note = (prefix.with_suffix(suffix) for suffix in (".bin", ".idx", ".nulls"))
+    # The note is written last, so it is missing or empty if a run was stopped on the way.
+    nulls = note.read_bytes() if note.exists() else b""
+    if reader == LEGACY_READER:
+        nulls = nulls or b"0"  # It refused a null, and so left no note.
+    if nulls.isdigit() and data.exists() and index.exists():
+        return [index], int(nulls)
+    data.unlink(missing_ok=True)
+    counts = prepare(files, tokenizer, prefix, text_key)
+    try:
+        note.write_text(str(counts.nulls))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(note)) from None
+    return [index], counts.nulls
 
 
-def _cache_key(texts: Sequence[Path], tokenizer: Tokenizer, text_key: str) -> str:
+def _cache_key(texts: Mapping[Path, FileKind], tokenizer: Tokenizer, text_key: str, reader: int) -> str:
     """A hash of everything that the tokens depend on."""
     digest = hashlib.sha256(repr((text_key, sorted(tokenizer.files.items()))).encode())
-    for path in texts:
+    if reader != LEGACY_READER:  # Its runs find the pairs that they have.
+        digest.update(f"reader {reader}".encode())
+    for path, kind in texts.items():
+        if not path.is_file():
+            raise ValueError(f"{path} is not a regular file, and cannot be read twice. Give it to `jaxmuon prepare`.")
         with path.open("rb") as file:
-            digest.update(kind_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
+            digest.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]

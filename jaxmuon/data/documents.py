@@ -1,23 +1,22 @@
-"""Streams the documents of text, JSON Lines and Parquet files, in fragments of bounded size."""
+"""Streams the documents of a file of any kind, in fragments of bounded size."""
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from jaxmuon.data.files import kind_of
+from jaxmuon.data.kinds import FileKind, compression_of
+from jaxmuon.data.records import TextField, check_text, csv_texts, json_texts
 
-MAX_LINE = 2**26  # Characters of one record of JSON Lines.
 FRAGMENT_SIZE = 2**14  # Characters. A fragment has at most twice as many.
 _CONTEXT_SIZE = 32  # Characters.
 # Where tokenizers begin a new token: before the space of a word, or else at the start of a line.
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 _LAST_LINE_START = re.compile(r".*\n(?=\S)", re.DOTALL)
-_JSON = json.JSONDecoder(object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}  # Spreadsheets write semicolons where the comma is a decimal point.
 
 
 class Fragment(NamedTuple):
@@ -34,105 +33,45 @@ class Fragment(NamedTuple):
     is_last: bool
 
 
-def read_fragments(path: Path, file: BinaryIO, text_key: str) -> Iterator[Fragment]:
+def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField) -> Iterator[Fragment]:
     """Streams a file's documents in order, leaving out empty ones, and may close `file` at the end.
 
-    A text file is one document. In JSON Lines and Parquet, `text_key` of each line or row is one.
+    A text file is one document. In any other kind, the `field` of each record is one.
     """
-    kind = kind_of(path)
+    if kind in ("parquet", "arrow"):
+        from jaxmuon.data.tables import arrow_texts, parquet_texts  # pyarrow takes a while, and most runs need none.
+
+        for text in (parquet_texts if kind == "parquet" else arrow_texts)(path, file, field):
+            yield from _split_text(text)
+        return
     try:
-        if kind == "parquet":
-            for text in _parquet_rows(path, file, text_key):
-                yield from _split_text(text)
-            return
-        unzipped: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
-        # Bad bytes are let through, for `_check_text` to find their line.
-        with io.TextIOWrapper(unzipped, "utf-8-sig", "surrogateescape") as decoded:
+        # Bad bytes are let through, for `check_text` to find their line.
+        with io.TextIOWrapper(_decompressed(path, file), "utf-8-sig", "surrogateescape") as decoded:
             if kind == "text":
                 yield from _split_stream(_text_blocks(path, decoded))
-            else:
-                for text in _json_lines(path, decoded, text_key):
-                    yield from _split_text(text)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                return
+            delimiters = _DELIMITERS.get(kind)
+            for text in csv_texts(path, decoded, field, delimiters) if delimiters else json_texts(path, decoded, field):
+                yield from _split_text(text)
+    except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}.") from None
+
+
+def _decompressed(path: Path, file: BinaryIO) -> Any:
+    compression = compression_of(path)
+    if compression == "zstd":
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(file, "zstd")
+    return gzip.open(file) if compression == "gzip" else file
 
 
 def _text_blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
     line = 1
     while block := file.read(FRAGMENT_SIZE):
-        _check_text(block, path, line)
+        check_text(block, path, line)
         line += block.count("\n")
         yield block
-
-
-def _json_lines(path: Path, file: io.TextIOWrapper, key: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-        if line.isspace():
-            continue
-        where = f"{path}, line {number}"
-        if len(line) == MAX_LINE:
-            raise ValueError(f"{where} is longer than the limit of {MAX_LINE:,} characters.")
-        _check_text(line, path, number)
-        yield _text_of_record(line, where, key)
-
-
-def _text_of_record(line: str, where: str, key: str) -> str:
-    try:
-        record = _JSON.decode(line)
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        raise ValueError(f"{where} is not one whole JSON object, as in JSON Lines: {reason}.") from None
-    if not isinstance(record, tuple):
-        raise ValueError(f'{where} is not a JSON object. Each line must be one, such as {{"{key}": "..."}}.')
-    texts = [value for name, value in record if name == key]
-    if not texts:
-        raise ValueError(_missing_key(where, key, dict(record)))
-    if len(texts) > 1:
-        raise ValueError(f"{where} has {key!r} twice.")
-    return _checked_string(texts[0], where, key)
-
-
-def _parquet_rows(path: Path, file: BinaryIO, key: str) -> Iterator[str]:
-    import pyarrow.parquet  # It takes a while, and most runs have no use for it.
-
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if key not in table.schema_arrow.names:
-            raise ValueError(_missing_key(str(path), key, table.schema_arrow.names))
-        batches = table.iter_batches(256, columns=[key], use_threads=False)
-        texts = (text for batch in batches for text in batch[0].to_pylist())
-        for number, text in enumerate(texts, 1):
-            yield _checked_string(text, f"{path}, row {number}", key)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise ValueError(f"{path} is not Parquet, or is damaged: {str(error).splitlines()[0]}") from None
-
-
-def _missing_key(where: str, key: str, names: Iterable[str]) -> str:
-    return f"{where} has no {key!r}, but {[*names][:10]}. Name the text with data.text_key, or --text-key."
-
-
-def _checked_string(value: object, where: str, key: str) -> str:
-    if not isinstance(value, str):
-        shown = "null" if value is None else f"{value!r:.40}"
-        raise ValueError(f"{where}: {key!r} must be text, but is {shown}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{where} has half of a character, {value[error.start]!r}.") from None
-    return value
-
-
-def _check_text(text: str, path: Path, first_line: int) -> None:
-    """Refuses bytes that were not UTF-8, which decoding has turned into lone surrogates."""
-    try:
-        text.encode()
-        position = text.find("\0")  # UTF-16 without a byte-order mark may be valid UTF-8 otherwise.
-    except UnicodeEncodeError as error:
-        position = error.start
-    if position >= 0:
-        line = first_line + text.count("\n", 0, position)
-        byte = ord(text[position]) % 256
-        raise ValueError(f"{path} is not UTF-8 text: line {line} has the byte {byte:#04x}. Save it as UTF-8.")
 
 
 def _split_text(text: str) -> Iterable[Fragment]:

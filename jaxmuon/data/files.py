@@ -6,56 +6,69 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-FileKind = Literal["text", "json", "parquet", "tokens"]
+from jaxmuon.data.kinds import KINDS, FileKind, check_format, ending_of, kind_of
+from jaxmuon.data.layouts import check_shards, splits_of, without_metadata
+from jaxmuon.data.walking import files_inside, match_glob
 
-_KINDS: dict[str, FileKind] = {
-    ".txt": "text",
-    ".md": "text",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".bin": "tokens",
-    ".idx": "tokens",
-}
+DEFAULT_TEXT_KEY = "text"
 
 
 class FoundFiles(NamedTuple):
     """The result of `find_files`.
 
     Attributes:
-        files: The files to read. A Megatron pair is listed once, as its `.idx`.
+        files: The files to read, in order, with the kind of each. A Megatron pair is listed once, as its `.idx`.
         skipped: The files of unknown kinds that were in the folders.
+        metadata: The cards and other files about a data set that were in the folders or matched the globs.
     """
 
-    files: list[Path]
+    files: dict[Path, FileKind]
     skipped: list[Path]
+    metadata: list[Path]
 
     def describe(self) -> str:
-        kinds = collections.Counter(map(kind_of, self.files))
+        kinds = collections.Counter(self.files.values())
         description = ", ".join(f"{count:,} read as {kind}" for kind, count in kinds.items())
+        if len(splits := splits_of(list(self.files))) > 1:
+            description += f", mixing the splits {_some(list(splits))}"
+        if self.metadata:
+            description += f"; left out {len(self.metadata)} as metadata, such as {self.metadata[0]}"
         if self.skipped:
             description += f"; skipped {len(self.skipped)} of unknown kinds, such as {self.skipped[0]}"
         return description
 
 
-def kind_of(path: Path) -> FileKind:
-    """How a file is read, going by its name. An unknown ending means text."""
-    return _KINDS.get(_suffix(path), "text")
+def find_files(names: Sequence[str], text_key: str | None = None) -> FoundFiles:
+    """Lists each file once: in the order of `names`, and by path within a folder or a glob.
+
+    With a `text_key`, which plain text has no use for, such a file is refused.
+    """
+    found = [_expand(name) for name in names]
+    paths = each_once([path for part in found for path in part.files])
+    files: dict[Path, FileKind] = {path: kind_of(path) for path in paths}
+    for path, kind in files.items():
+        check_format(path)
+        if kind == "text" and text_key is not None:
+            raise ValueError(
+                f"{path} would be read as plain text, which has no {text_key!r}. "
+                "End its name in .jsonl, .csv or .tsv if it is such a file. If not, leave out the file or the text key."
+            )
+    skipped = [path for part in found for path in part.skipped]
+    metadata = [path for part in found for path in part.metadata if path not in files]
+    return FoundFiles(files, skipped, metadata)
 
 
-def find_files(names: Sequence[str]) -> FoundFiles:
-    """Lists each file once: in the order of `names`, and by path within a folder or a glob."""
-    files, skipped = [], []
-    for name in names:
-        found = _expand(name)
-        files += found.files
-        skipped += found.skipped
-    files = [path.with_suffix(".idx") if path.suffix == ".bin" else path for path in files]
-    unique = {path.resolve(): path for path in files}
-    return FoundFiles(list(unique.values()), skipped)
+def each_once(paths: Sequence[Path]) -> list[Path]:
+    """Leaves out the other names of a file, and the `.bin` of a pair."""
+    paths = [path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths]
+    return list({os.path.realpath(path): path for path in paths}.values())
+
+
+def literal_path(name: str) -> Path | None:
+    """The file, folder or pair of that very name. It goes before a glob's matches, since it may have brackets in it."""
+    return next((Path(path) for path in (name, f"{name}.idx", f"{name}.bin") if os.path.exists(path)), None)
 
 
 def refuse_url(subject: str, path: str) -> None:
@@ -72,34 +85,43 @@ def refuse_url(subject: str, path: str) -> None:
 def _expand(name: str) -> FoundFiles:
     """The files of one path, folder or glob."""
     refuse_url("A source", name)
-    matches = _match(os.path.expanduser(name))
+    literal = literal_path(os.path.expanduser(name))
+    if literal and not literal.is_dir():  # A file that is named is read, even a README or a pipe.
+        return FoundFiles({literal: kind_of(literal)}, [], [])
+    matches = [literal] if literal else match_glob(os.path.expanduser(name))
     if not matches:
         raise ValueError(f"{name} does not exist{', and matches no file' if glob.has_magic(name) else ''}.")
+    candidates, skipped = _open_folders(matches)
+    files: dict[Path, FileKind] = {path: kind_of(path) for path in without_metadata(candidates)}
+    if not files and candidates:
+        raise ValueError(f"{name} has only a data set's metadata, such as {candidates[0]}. Name the data's files.")
+    if not files:
+        raise ValueError(f"{name} has no file that ends in {', '.join(KINDS)}. Name other text files by a glob.")
+    for path in files:
+        if not os.path.isfile(path):  # Opening a pipe would wait for ever.
+            raise ValueError(f"{path} is a broken link, a pipe or a device. Remove it, or name the files by a glob.")
+    if literal and len(splits := splits_of(list(files))) > 1:
+        raise ValueError(
+            f"{name} has the splits {_some(list(splits))}, which would be mixed. Name the folder or a glob of one, "
+            f"such as that of {splits.get('train') or next(iter(splits.values()))}. "
+            f"To mix them, name '{literal / '**'}/'."
+        )
+    return FoundFiles(files, skipped, [path for path in candidates if path not in files])
+
+
+def _open_folders(matches: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Replaces each folder by its files of known kinds. Also returns those that this leaves out."""
     files, skipped = [], []
     for match in matches:
-        if match.is_dir():
-            inside = _visible_files(match)
-            files += [path for path in inside if _suffix(path) in _KINDS]
-            skipped += [path for path in inside if _suffix(path) not in _KINDS]
+        if os.path.isdir(match):
+            inside = files_inside(match)
+            check_shards(inside)
+            files += [path for path in inside if ending_of(path) in KINDS]
+            skipped += [path for path in inside if ending_of(path) not in KINDS]
         else:
             files.append(match)
-    if not files:
-        raise ValueError(f"{name} has no file that ends in {', '.join(_KINDS)}. Name other text files by a glob.")
-    return FoundFiles(files, skipped)
+    return list(dict.fromkeys(files)), list(dict.fromkeys(skipped))
 
 
-def _match(name: str) -> list[Path]:
-    # A real path goes first, since it may have brackets in it.
-    for literal in (name, f"{name}.idx", f"{name}.bin"):
-        if os.path.exists(literal):
-            return [Path(literal)]
-    return sorted(map(Path, glob.glob(name, recursive=True)))
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
-    return sorted(path for path in paths if not path.is_dir())
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")

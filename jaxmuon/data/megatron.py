@@ -4,13 +4,17 @@ After its header, an index has three arrays: each sequence's length (int32), eac
 and the first sequence of each document, followed by the number of sequences (int64).
 """
 
+import contextlib
+import hashlib
 import os
+import shutil
 import struct
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
 import numpy as np
 from jaxtyping import Int
 
@@ -33,7 +37,8 @@ class TokenFile:
         self.path = index.with_suffix(".bin")
         for path in (index, self.path):
             if not path.is_file():
-                raise ValueError(f"{path} does not exist. Megatron's .bin and .idx files go in pairs.")
+                problem = "is not a regular file" if path.exists() else "does not exist"
+                raise ValueError(f"{path} {problem}. Megatron's .bin and .idx files go in pairs.")
         self._stamp = _stamp(self.path)
         self.dtype, self.length = _read_index(index)
         size, expected = self.path.stat().st_size, self.length * self.dtype.itemsize
@@ -57,18 +62,41 @@ def write_pair(prefix: Path, runs: Iterable[tuple[Ids, bool]], vocab_size: int) 
         raise ValueError(f"{data_path} is not half of a pair, and would be overwritten. Choose another prefix.")
     code = _UINT16_CODE if vocab_size < _UINT16_VOCAB_LIMIT else _INT32_CODE
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=prefix.parent) as scratch:
-        with open(f"{scratch}/bin", "wb", buffering=2**20) as data, open(f"{scratch}/idx", "w+b") as index:
-            sequences = _write_sequences(data, index, runs, np.dtype(_DTYPES[code]))
-            tokens = _finish_index(index, sequences, code)
-            for file in (data, index):
-                file.flush()
-                os.fsync(file.fileno())
-        if not tokens:
-            raise ValueError("There is no text in the files.")
-        os.replace(data.name, data_path)
-        os.replace(index.name, index_path)
+    try:
+        with _scratch_folder(prefix) as scratch:
+            with open(scratch / "bin", "wb", buffering=2**20) as data, open(scratch / "idx", "w+b") as index:
+                sequences = _write_sequences(data, index, runs, np.dtype(_DTYPES[code]))
+                tokens = _finish_index(index, sequences, code)
+                for file in (data, index):
+                    file.flush()
+                    os.fsync(file.fileno())
+            if not tokens:
+                raise ValueError("There is no text in the files.")
+            # In this order, a stop at any point leaves no index beside tokens that it does not describe.
+            data_path.unlink(missing_ok=True)
+            os.replace(index.name, index_path)
+            os.replace(data.name, data_path)
+    except OSError as error:  # A failed write names no file, and the scratch folder's name would mean nothing.
+        raise OSError(error.errno, error.strerror or str(error), str(data_path)) from None
     return sequences, tokens
+
+
+@contextlib.contextmanager
+def _scratch_folder(prefix: Path) -> Iterator[Path]:
+    """A hidden folder beside the pair. Those that killed writers of the same pair left behind are removed.
+
+    Each holds a lock, which the system frees however its writer ends. Other pairs' folders are left alone, since their
+    writers may be on hosts whose locks cannot be seen from here.
+    """
+    start = f".partial-{hashlib.sha256(os.fsencode(prefix.name)).hexdigest()[:16]}-"
+    for earlier in list(prefix.parent.glob(f"{start}*")):
+        try:
+            filelock.FileLock(earlier / "lock").acquire(blocking=False).lock.release()
+        except filelock.Timeout:
+            raise ValueError(f"Another process is writing {prefix}.bin. Wait, or choose another prefix.") from None
+        shutil.rmtree(earlier, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=start, dir=prefix.parent) as name, filelock.FileLock(f"{name}/lock"):
+        yield Path(name)
 
 
 def _write_sequences(data: BinaryIO, index: BinaryIO, runs: Iterable[tuple[Ids, bool]], dtype: np.dtype) -> int:
@@ -131,6 +159,10 @@ def _read_index(path: Path) -> tuple[np.dtype, int]:
             return dtype, 0
         (last_length,) = _read_array(file, lengths_end - _LENGTH_BYTES, "<i4", 1)
         (last_offset,) = _read_array(file, offsets_end - _OFFSET_BYTES, "<i8", 1)
+        if last_length < 0 or last_offset < 0 or last_offset % dtype.itemsize:
+            raise ValueError(
+                f"{path} is damaged: its last sequence has {last_length:,} tokens at byte {last_offset:,}."
+            )
         return dtype, int(last_offset) // dtype.itemsize + int(last_length)
 
 

@@ -3,17 +3,19 @@
 import collections
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from jaxmuon.data.documents import Fragment, read_fragments
-from jaxmuon.data.files import kind_of
+from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.megatron import write_pair
+from jaxmuon.data.records import TextField
 from jaxmuon.data.tokenizer import Ids, Tokenizer
 
 _BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
@@ -22,28 +24,42 @@ _FRAGMENTS_BETWEEN_UPDATES = 128
 _SECONDS_BETWEEN_LINES = 10
 
 
-def prepare(files: Sequence[Path], tokenizer: Tokenizer, prefix: Path, text_key: str) -> tuple[int, int]:
-    """Writes `PREFIX.bin` and `PREFIX.idx`, and returns the numbers of documents and of tokens."""
-    for path in files:
-        if kind_of(path) == "tokens":
+class Counts(NamedTuple):
+    """What a pair holds, and how many records were skipped because their text is null."""
+
+    documents: int
+    tokens: int
+    nulls: int
+
+
+def prepare(files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, text_key: str) -> Counts:
+    """Writes `PREFIX.bin` and `PREFIX.idx`."""
+    for path, kind in files.items():
+        if kind == "tokens":
             raise ValueError(f"{path} holds tokens already. Name text files alone.")
     columns = "Tokenising", BarColumn(20), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    console = Console(stderr=True)
+    console, field = Console(stderr=True), TextField(text_key)
     with Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as progress:
-        fragments = _read_with_progress(files, text_key, progress)
+        fragments = _read_with_progress(files, field, progress)
         encoded = _encode_in_background(fragments, tokenizer)
-        return write_pair(prefix, _with_special_tokens(encoded, tokenizer), tokenizer.size)
+        documents, tokens = write_pair(prefix, _with_special_tokens(encoded, tokenizer), tokenizer.size)
+    return Counts(documents, tokens, field.nulls)
 
 
-def _read_with_progress(files: Sequence[Path], text_key: str, progress: Progress) -> Iterator[Fragment]:
+def describe_nulls(nulls: int) -> str:
+    """The end of a line about a source."""
+    return f"; skipped {nulls:,} whose text is null" if nulls else ""
+
+
+def _read_with_progress(files: Mapping[Path, FileKind], field: TextField, progress: Progress) -> Iterator[Fragment]:
     """Moves the progress bar, or where there is no terminal to show it, prints a line now and then."""
     sizes = [path.stat().st_size for path in files]
     total, finished = sum(sizes), 0
     task = progress.add_task("", total=total)
     next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-    for path, size in zip(files, sizes, strict=True):
-        with path.open("rb") as file:
-            for number, fragment in enumerate(read_fragments(path, file, text_key)):
+    for (path, kind), size in zip(files.items(), sizes, strict=True):
+        with _open(path) as file:
+            for number, fragment in enumerate(read_fragments(path, kind, file, field)):
                 yield fragment
                 if number % _FRAGMENTS_BETWEEN_UPDATES or not file.seekable():
                     continue
@@ -52,6 +68,13 @@ def _read_with_progress(files: Sequence[Path], text_key: str, progress: Progress
                     print(f"Tokenising: {progress.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB", file=sys.stderr)
                     next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
         finished += size
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:  # `write_pair` would take it for a fault of its own files.
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Fragment, Ids]]:

@@ -1,22 +1,28 @@
 """Text to tokens: UTF-8 bytes, or a Hugging Face `tokenizer.json`."""
 
+import contextlib
 import json
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import tokenizers
 from jaxtyping import Integer
 
 from jaxmuon.data.documents import Fragment
-from jaxmuon.data.files import refuse_url
+from jaxmuon.data.special_tokens import (
+    GENERIC_CLASS,
+    SETTINGS,
+    SPEC,
+    added_tokens,
+    eos_token,
+    json_object,
+    self_contained,
+)
+from jaxmuon.data.tokenizer_files import locate_tokenizer, read_tokenizer_files
 
 BYTES = "bytes"
-_SPEC, _SETTINGS, _SPECIALS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
-_FILES = (_SPEC, _SETTINGS, _SPECIALS, "chat_template.jinja", "generation_config.json")
 
 Ids = Integer[np.ndarray, " _length"]  # The underscore lets those of one call differ in length.
 
@@ -34,8 +40,8 @@ class ByteTokenizer:
         model = {"type": "BPE", "vocab": {f"<0x{n:02X}>": n for n in range(256)}, "merges": [], "byte_fallback": True}
         decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
         spec = {"version": "1.0", "added_tokens": [], "model": model, "decoder": decoder}
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        return {_SPEC: json.dumps(spec).encode(), _SETTINGS: json.dumps(settings).encode()}
+        settings = {"tokenizer_class": GENERIC_CLASS}
+        return {SPEC: json.dumps(spec).encode(), SETTINGS: json.dumps(settings).encode()}
 
     def encode(self, fragments: Sequence[Fragment]) -> list[Ids]:
         return [np.frombuffer(fragment.text.encode(), np.uint8) for fragment in fragments]
@@ -48,19 +54,15 @@ class FileTokenizer:
         size: One more than its largest token.
         start: The special tokens that it puts before a text.
         end: Those that it puts after a text, or if there are none, its end-of-sequence token.
-        files: The contents of its files by name, to export with a model.
+        files: What a run stores and an export gets, by POSIX paths within their folder. They give the same tokens.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.files = {name: (path.parent / name).read_bytes() for name in _FILES if (path.parent / name).is_file()}
-        self.files[_SPEC] = path.read_bytes()
-        try:
-            spec = json.loads(self.files[_SPEC]) | {"truncation": None, "padding": None}
-            core: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-            settings = json.loads(self.files.get(_SPECIALS, "{}")) | json.loads(self.files.get(_SETTINGS, "{}"))
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise ValueError(f"{path}, or a config beside it, is not a tokenizer's: {error}") from None
-        self.files.setdefault(_SETTINGS, ByteTokenizer().files[_SETTINGS])
+    def __init__(
+        self, files: dict[str, bytes], spec: Mapping[str, Any], added: Sequence[tokenizers.AddedToken], eos: str | None
+    ) -> None:
+        self.files = files
+        core: Any = tokenizers.Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
+        core.add_tokens(list(added))
         if hasattr(core, "compile"):
             core = core.compile()
             self._encode_batch = core.encode_batch
@@ -70,10 +72,9 @@ class FileTokenizer:
             self._to_array = lambda encoding: np.array(encoding.ids, np.int32)
         self.size = max(core.get_vocab().values()) + 1
         self.start, self.end = self._special_tokens(core)
-        if not self.end and (eos := settings.get("eos_token")):
-            eos_id = core.token_to_id(eos["content"] if isinstance(eos, dict) else eos)
-            if eos_id is None:
-                raise ValueError(f"{path} does not have the eos_token {eos!r} of the config beside it.")
+        if not self.end and eos:
+            if (eos_id := core.token_to_id(eos)) is None:
+                raise ValueError(f"the eos_token {eos!r} is not in its vocabulary")
             self.end = (eos_id,)
 
     def encode(self, fragments: Sequence[Fragment]) -> list[Ids]:
@@ -111,20 +112,22 @@ def describe_ending(tokenizer: Tokenizer) -> str:
     return f"each document ending in token {tokenizer.end[-1]}" if tokenizer.end else "with none between documents"
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub."""
+def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub, at `revision`."""
     if name == BYTES:
         return ByteTokenizer()
-    refuse_url("The tokenizer", name)
-    path = Path(os.path.expanduser(name))
-    if not path.exists() and path.suffix != ".json":
-        try:
-            path = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
-        except (OSError, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            raise ValueError(f"{name} is not `bytes` or a file, and the hub did not give it: {reason}") from None
-    if path.is_dir():
-        path /= _SPEC
-    if not path.is_file():
-        raise ValueError(f"{path} does not exist.")
-    return FileTokenizer(path)
+    path = locate_tokenizer(name, revision)
+    files = read_tokenizer_files(path)
+    with explaining_faults(path):
+        files = self_contained(files, json_object(files, SPEC))
+        spec = json_object(files, SPEC)
+        return FileTokenizer(files, spec, added_tokens(files, spec), eos_token(files))
+
+
+@contextlib.contextmanager
+def explaining_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tokenizers raises nothing narrower, and a config may hold anything anywhere.
+        reason = f"the key {error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        raise ValueError(f"{path}, or a config beside it, is not a tokenizer's: {reason:.200}") from None

@@ -13,13 +13,19 @@ import numpy as np
 
 from jaxmuon.data import (
     BYTES,
+    DEFAULT_TEXT_KEY,
+    LEGACY_READER,
+    READER,
     ByteTokenizer,
     Corpus,
+    FoundFiles,
     Source,
     Tokenizer,
     as_pairs,
+    describe_nulls,
     find_files,
-    kind_of,
+    find_legacy_files,
+    load_legacy_tokenizer,
     load_tokenizer,
     samples_drawn,
     shuffle_seed,
@@ -46,17 +52,15 @@ class Dataset:
     def __init__(self, config: Config, folder: RunFolder, resumed: Manifest | None = None) -> None:
         data, cache = config.data, folder.tokens
         self._config, self._cache = config, cache
-        try:
-            sources = [(name, find_files(paths), weight) for name, paths, weight in _sources(data)]
-        except ValueError as error:
-            raise ValueError(f"data.path: {error}") from None
-        has_text = any(kind_of(path) != "tokens" for _, found, _ in sources for path in found.files)
-        self.tokenizer = _tokenizer(config, has_text)
+        self._reader = reader = _reader_of(resumed)
+        sources = [(name, _find(paths, data, reader), weight) for name, paths, weight in _sources(data)]
+        has_text = any(kind != "tokens" for _, found, _ in sources for kind in found.files.values())
+        self.tokenizer = _tokenizer(config, has_text, _stored_tokenizer(config, folder, resumed), reader)
         self.training: list[Source] = []
         self.held_out: list[Source] = []
         self.identity, self.descriptions, frequencies = [], [], np.zeros(config.model.vocab_size)
         for name, found, weight in sources:
-            pairs = as_pairs(found.files, self.tokenizer or ByteTokenizer(), data.text_key, cache)
+            pairs, nulls = as_pairs(found.files, self.tokenizer or ByteTokenizer(), data.text_key, cache, reader)
             corpus, share = Corpus(pairs, config.model.vocab_size), weight / sum(weight for *_, weight in sources)
             _check_length(name, len(corpus), data)
             training, held_out = split_samples(corpus, data.seq_len, data.held_out, weight)
@@ -66,7 +70,8 @@ class Dataset:
             frequencies += share * fingerprint.counts / fingerprint.counts.sum()
             self.identity.append({"sha256": fingerprint.digest, "share": share})
             epochs = share * config.steps * config.batch.size / len(training.numbers)
-            self.descriptions.append(f"{len(corpus):,} tokens, {epochs:.2g} epochs, of {name}: {found.describe()}")
+            files = found.describe() + describe_nulls(nulls)
+            self.descriptions.append(f"{len(corpus):,} tokens, {epochs:.2g} epochs, of {name}: {files}")
         if self.tokenizer and frequencies[self.tokenizer.size :].any():
             if not isinstance(self.tokenizer, ByteTokenizer):
                 raise ValueError(
@@ -90,7 +95,7 @@ class Dataset:
         for n, (source, drawn) in enumerate(zip(self.training, counts, strict=True)):
             seed = shuffle_seed(config.seed, n)
             reading = {"seq_len": source.seq_len, "samples": len(source.numbers), "seed": seed, "drawn": drawn}
-            places.append(self.identity[n] | {"read": [reading]})
+            places.append(self.identity[n] | {"reader": self._reader, "read": [reading]})
         return places
 
     def drop_unused_tokens(self) -> None:
@@ -112,8 +117,32 @@ def _sources(data: DataConfig) -> Sequence[tuple[str, list[str], float]]:
     return [(path, [path], weight) for path, weight in weights.items()]
 
 
-def _tokenizer(config: Config, has_text: bool) -> Tokenizer | None:
-    model, name = config.model, config.data.tokenizer
+def _reader_of(resumed: Manifest | None) -> int:
+    """A run reads its data to the end by the rules that it began with."""
+    return resumed.data[0].get("reader", LEGACY_READER) if resumed else READER
+
+
+def _find(paths: list[str], data: DataConfig, reader: int) -> FoundFiles:
+    try:
+        if reader == LEGACY_READER:
+            return find_legacy_files(paths)
+        return find_files(paths, None if data.text_key == DEFAULT_TEXT_KEY else data.text_key)
+    except ValueError as error:
+        raise ValueError(f"data.path: {error}") from None
+
+
+def _stored_tokenizer(config: Config, folder: RunFolder, resumed: Manifest | None) -> Path | None:
+    """The run's own copy, if it resumes with a tokenizer from the hub, which may have been edited or withdrawn."""
+    name = config.data.tokenizer or config.model.pretrained
+    if not resumed or not name or name == BYTES or os.path.exists(os.path.expanduser(name)):
+        return None
+    before = resumed.stored_config()
+    is_same = name == (before.data.tokenizer or before.model.pretrained)
+    return folder.tokenizer if is_same and (folder.tokenizer / "tokenizer.json").exists() else None
+
+
+def _tokenizer(config: Config, has_text: bool, stored: Path | None, reader: int) -> Tokenizer | None:
+    model, name = config.model, str(stored) if stored else config.data.tokenizer
     if name is None and model.pretrained:
         folder = Path(os.path.expanduser(model.pretrained))
         if not folder.is_dir() or (folder / "tokenizer.json").exists():
@@ -122,8 +151,9 @@ def _tokenizer(config: Config, has_text: bool) -> Tokenizer | None:
             raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
     if name is None and not has_text:
         return None
+    load = load_legacy_tokenizer if reader == LEGACY_READER else load_tokenizer
     try:
-        tokenizer = load_tokenizer(name or BYTES)
+        tokenizer = load(name or BYTES, model.revision if name == model.pretrained else None)
     except ValueError as error:
         raise ValueError(f"data.tokenizer: {error}") from None
     if tokenizer.size > model.vocab_size and not model.pretrained:

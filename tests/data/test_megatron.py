@@ -1,4 +1,6 @@
 import json
+import os
+import resource
 import shutil
 
 import numpy as np
@@ -42,6 +44,7 @@ def test_a_large_vocabulary_keeps_its_tokens(tmp_path):
         ("int32.idx", lambda content: content[:5], "int32.idx is truncated"),
         ("int32.idx", lambda content: b"X" + content[1:], "not a Megatron index"),
         ("int32.idx", lambda content: content[:17] + b"\7" + content[18:], "token type 7"),
+        ("int32.idx", lambda content: content[:18] + b"\xff" * 8 + content[26:], "int32.idx is truncated"),
         ("int32.bin", lambda content: content[:-4], "int32.bin has 4,784 bytes, but its .idx describes 4,788"),
     ],
 )
@@ -56,3 +59,31 @@ def test_a_pair_that_is_replaced_during_a_run_is_noticed(folder):
     write_pair(folder / "uint16", [(np.arange(900), True)], 900)
     with pytest.raises(OSError, match="has changed"):
         file.read(0, 2)
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_pair(folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large: '.*pairs/uint16\.bin'"):
+            write_pair(folder / "uint16", [(np.arange(900), True)], 900)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_killed_writer_is_cleared_away_and_a_running_one_is_not(tmp_path):
+    out, runs = tmp_path / "out", [(np.arange(9), True)]
+
+    def while_writing():
+        shutil.copytree(out, tmp_path / "killed")
+        with pytest.raises(ValueError, match="Another process is writing"):
+            write_pair(out / "a", runs, 9)
+        write_pair(out / "b", runs, 9)
+        yield from runs
+
+    write_pair(out / "a", while_writing(), 9)
+    assert sorted(os.listdir(out)) == ["a.bin", "a.idx", "b.bin", "b.idx"]
+    write_pair(tmp_path / "killed" / "a", runs, 9)
+    assert sorted(os.listdir(tmp_path / "killed")) == ["a.bin", "a.idx"]

@@ -1,22 +1,37 @@
 """`jaxmuon prepare`, from files as people save them to tokens."""
 
 import gzip
+import io
 import json
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 import tokenizers
 
 from jaxmuon.cli import main
-from jaxmuon.data import documents
-from jaxmuon.data.files import find_files
+from jaxmuon.data import documents, records
 
 TEXTS = ["Café au lait", "two\nlines", "\u2028 日本語 🙂"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+ARRAY = json.dumps([{"id": [1, {"text": 2}], "text": text} for text in TEXTS], indent=2)
+CSV = 'id,text\n1,Café au lait\n2,"two\nlines"\n3,\u2028 日本語 🙂\n'
+
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
+
+
+def table_file(new_writer, texts):
+    table, file = pyarrow.table({"id": range(len(texts)), "text": texts}), io.BytesIO()
+    with new_writer(file, table.schema) as writer:
+        for batch in table.to_batches(2):
+            writer.write_batch(batch)
+    return file.getvalue()
 
 
 def prepared(path, tokenizer="bytes", *options):
@@ -35,6 +50,17 @@ def prepared(path, tokenizer="bytes", *options):
         ("clean.jsonl", LINES.encode(), TEXTS),
         ("WINDOWS.JSONL", ("\ufeff\n" + LINES + ' \n{"text": ""}').replace("\n", "\r\n\r\n").encode(), TEXTS),
         ("c4.json.gz", gzip.compress(LINES.encode()), TEXTS),
+        ("two frames.jsonl.zst", zstd(LINES[:20]) + zstd(LINES[20:]), TEXTS),
+        ("book.txt.ZSTD", zstd("é\r\n"), ["é\n"]),
+        ("array.json", f"\ufeff\n {ARRAY}\n".encode(), TEXTS),
+        ("plain.csv", CSV.encode(), TEXTS),
+        ("excel.csv", f"\ufeffsep=;\n{CSV},\n".replace(",", ";").replace("\n", "\r\n").encode(), TEXTS),
+        ("typed.csv", f"\n{CSV}\n{CSV}".replace(",", ", ").encode(), TEXTS * 2),
+        ("one column.csv", b'text\n a;b\n"c, ""d"""\n', [" a;b", 'c, "d"']),
+        ("long cell.tsv.zst", zstd(f"a,b\ttext\n1\t{'x,' * 70_000}"), ["x," * 70_000]),
+        ("stream.arrow", table_file(pyarrow.ipc.new_stream, TEXTS), TEXTS),
+        ("file.arrow", table_file(pyarrow.ipc.new_file, pyarrow.array(TEXTS).dictionary_encode()), TEXTS),
+        ("table.parquet", table_file(pyarrow.parquet.ParquetWriter, TEXTS), TEXTS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -43,13 +69,40 @@ def test_a_file_gives_the_clean_text(tmp_path, name, content, expected):
     assert [bytes(ids).decode() for ids in prepared(tmp_path / name)] == expected
 
 
-def test_parquet(tmp_path):
-    path = tmp_path / "table.parquet"
-    pyarrow.parquet.write_table(pyarrow.table({"body": TEXTS, "gaps": ["a", "b", None]}), path, row_group_size=2)
-    assert [bytes(ids).decode() for ids in prepared(path, "bytes", "--text-key", "body")] == TEXTS
-    for key, message in {"text": r"no 'text', but \['body', 'gaps'\]", "gaps": "row 3: 'gaps' must be text"}.items():
-        with pytest.raises(SystemExit, match=message):
-            prepared(path, "bytes", "--text-key", key)
+@pytest.mark.parametrize("block", [1, 7])
+def test_an_array_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(records, "_ARRAY_BLOCK", block)
+    monkeypatch.setattr(records, "MAX_RECORD", 150)
+    (path := tmp_path / "a.json").write_text(ARRAY)
+    assert [bytes(ids).decode() for ids in prepared(path)] == TEXTS
+    path.write_text(ARRAY.replace("lines", "x" * 150))
+    with pytest.raises(SystemExit, match="line 11, record 2 is not one whole JSON object within the limit of 150"):
+        prepared(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", b'{"text": null}\n{"text": "a"}\n{"text": ""}\n{"text": null}\n{"text": null}'),
+        ("a.csv", b'id,text\n1,\n2,a\n\n3,""\n,\n'),
+        ("a.arrow", table_file(pyarrow.ipc.new_stream, [None, None, "a", None])),
+        ("a.parquet", table_file(pyarrow.parquet.ParquetWriter, [None, None, "a", None])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_null_texts_are_skipped_and_counted(tmp_path, capsys, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert prepared(tmp_path / name) == [[ord("a")]]
+    assert "Documents  1; skipped 3 whose text is null" in capsys.readouterr().out
+
+
+def test_the_text_key_is_never_ignored(tmp_path):
+    for name in ("a.csv", "a.dat"):
+        (tmp_path / name).write_text("text,body\na,b\n")
+    assert prepared(tmp_path / "a.csv", "bytes", "--text-key", "body") == [[ord("b")]]
+    for key in ("body", "text"):
+        with pytest.raises(SystemExit, match=rf"a\.dat would be read as plain text, which has no '{key}'"):
+            prepared(tmp_path / "a.dat", "bytes", "--text-key", key)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +116,24 @@ def test_parquet(tmp_path):
         ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1 has 'text' twice"),
         ("a.jsonl", b'{"text": 3}', "line 1: 'text' must be text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1 has half of a character"),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.jsonl", b'{"a":' * 100_000, "line 1 is not one whole JSON object, as in JSON Lines: it is nested too"),
+        ("a.json", b'[{"text": "a"},\n"b"]', "line 2, record 2 is not a JSON object"),
+        ("a.json", b'[{"text": "a"}', "cut short"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2 has more after the end"),
+        ("a.json", b"[" * 100_000, "nested too deeply"),
+        ("a.csv", b"id;body\n1;a", r"line 1 has no 'text', but \['id', 'body'\]"),
+        ("a.csv", b'text\n"a\nb"\nc, d', "line 4 has 2 cells, but the header has 1"),
+        ("a.csv", b'text\n"a\nb\n', "line 2 starts a row that cannot be read"),
+        ("a.jsonl.zst", zstd(LINES)[:-3], "a.jsonl.zst is damaged or cut short"),
+        ("a.jsonl.xz", b"text", "a.jsonl.xz is compressed or archived in a way that is not read"),
+        ("a.pdf", b"%PDF-1.4", "a.pdf is not plain text"),
+        ("a.arrow", table_file(pyarrow.ipc.new_stream, TEXTS)[:-20], "a.arrow is not Arrow, or is damaged"),
+        ("a.arrow", table_file(pyarrow.ipc.new_stream, [None, None, 3]), "row 3: 'text' must be text, but is 3"),
+        (
+            "a.arrow",  # The first text is said to end far outside the file.
+            table_file(pyarrow.ipc.new_stream, ["x" * 77, "y"]).replace(b"M\0\0\0N", b"M\0\0\x7fN"),
+            "a.arrow is not Arrow, or is damaged",
+        ),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "a.jsonl.gz is damaged or cut short"),
         ("a.parquet", b"text", "a.parquet is not Parquet"),
     ],
@@ -76,15 +146,6 @@ def test_a_bad_file_is_explained_and_leaves_the_earlier_pair(tmp_path, name, con
     with pytest.raises(SystemExit, match=message):
         prepared(tmp_path / name)
     assert [path.read_bytes() for path in out.iterdir()] == [b"old", b"old"]
-
-
-def test_folders_and_globs(tmp_path):
-    for name in ("b.txt", "a/z.jsonl", "c.py", ".hidden/d.txt", "p/x.bin", "p/x.idx"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    found = find_files([f"{tmp_path}/p/x", str(tmp_path), f"{tmp_path}/**/*.py"])
-    assert [str(path.relative_to(tmp_path)) for path in found.files] == ["p/x.idx", "a/z.jsonl", "b.txt", "c.py"]
-    assert found.skipped == [tmp_path / "c.py"]
 
 
 @pytest.mark.parametrize(("name", "end"), [("byte_level", 0), ("prefixed", 2)])

@@ -1,0 +1,109 @@
+"""How the hub and `datasets` lay out a data set: which files are only about the data, and which split each is of."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxmuon.data.kinds import ending_of, kind_of
+
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|config|metadata|dataset-metadata|datapackage|croissant)\.json|cache-.*\.arrow"
+)
+_CARD = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)\.(md|txt)", re.IGNORECASE)
+_HUB_CARD_KEY = re.compile(rb"^(license|configs|dataset_info|task_categories|size_categories|pretty_name):", re.M)
+_FRONT_MATTER_BYTES = 2**16
+# The words by which `datasets` knows a split in the name of a file or a folder.
+_SPLIT_WORD = re.compile(r"(?<![^-._ 0-9])(train|test|eval|dev|val)(ing|uation|id|idation)?(?![^-._ 0-9])", re.I)
+_SPLITS = {"train": "train", "test": "test", "eval": "test", "dev": "validation", "val": "validation"}
+_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+
+
+def without_metadata(files: Sequence[Path]) -> list[Path]:
+    """The files that hold a data set's documents, with the shards of each saved folder in their saved order."""
+    files = [path for path in files if not _METADATA.fullmatch(path.name)]
+    others = [path for path in files if not _CARD.fullmatch(path.name)]
+    is_prose = all(kind_of(path) == "text" for path in others)
+    if is_prose and (not others or any(ending_of(path) == ".md" for path in others)):
+        # Among Markdown pages a README is one more, unless it is the hub's card.
+        return [path for path in files if not (_CARD.fullmatch(path.name) and _is_hub_card(path))]
+    return _in_saved_order(others)
+
+
+def check_shards(files: Sequence[Path]) -> None:
+    """Refuses a saved folder that lacks a shard, as after a copy that was cut short."""
+    present = set(files)
+    for folder in {path.parent for path in files if path.name == "state.json"}:
+        for name in _saved_shards(folder) or ():
+            if folder / name not in present:
+                raise ValueError(
+                    f"{folder / 'state.json'} lists {name!r:.80}, which is not in its folder. Copy it anew."
+                )
+
+
+def splits_of(files: Sequence[Path]) -> dict[str, Path]:
+    """Each split that the paths name where they differ, with its first file."""
+    files = [path for path in files if ending_of(path) != ".md"]  # A manual may have a training.md and a testing.md.
+    if len(files) < 2:
+        return {}
+    paths = [Path(os.path.abspath(path)) for path in files]
+    common = os.path.commonpath(paths)
+    names = [_split_of(path, path.relative_to(common)) for path in paths]
+    if None in names and all(kind_of(path) == "text" for path in files):
+        return {}  # These are titles, and some happen to have such a word in them.
+    splits = {}
+    for name, path in zip(names, files, strict=True):
+        if name:
+            splits.setdefault(name, path)
+    return splits
+
+
+def _split_of(path: Path, relative: Path) -> str | None:
+    if kind_of(path) == "arrow" and (path.parent.parent / "dataset_dict.json").exists():
+        return path.parent.name
+    for part in relative.parts:
+        if word := _SPLIT_WORD.search(part):
+            return _SPLITS[word[1].lower()]
+    shard = _HUB_SHARD.match(path.name)
+    return shard[1] if shard and path.parent.name == "data" else None
+
+
+def _is_hub_card(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        before, *sections = file.read(_FRONT_MATTER_BYTES).split(b"---", 2)
+    return bool(sections and not before and _HUB_CARD_KEY.search(sections[0]))
+
+
+def _in_saved_order(files: Sequence[Path]) -> list[Path]:
+    """In a saved folder, the Arrow files that its state does not list are left over from other work."""
+    shards = {folder: _saved_shards(folder) for folder in {path.parent for path in files if kind_of(path) == "arrow"}}
+    present, ordered = set(files), []
+    for path in files:
+        if kind_of(path) != "arrow" or (names := shards[path.parent]) is None:
+            ordered.append(path)
+        else:  # They all take the place of the first.
+            ordered += [path.parent / name for name in names if path.parent / name in present]
+            shards[path.parent] = []
+    return ordered
+
+
+def _saved_shards(folder: Path) -> list[str] | None:
+    """The data files of a folder that `save_to_disk` wrote, or None for any other folder."""
+    path = folder / "state.json"
+    if not path.is_file():
+        return None
+    try:
+        state = json.loads(path.read_bytes())
+        if not isinstance(state, dict) or "_data_files" not in state:
+            return None
+        names = [os.fspath(entry["filename"]) for entry in state["_data_files"]]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        raise ValueError(
+            f"{path} is damaged: it does not list the data set's files. Save the data set again."
+        ) from None
+    if state.get("_indices_data_files"):
+        raise ValueError(f"{path} selects rows by an index, which is not read. Load it in datasets, and save it again.")
+    return names

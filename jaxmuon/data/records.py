@@ -1,0 +1,229 @@
+"""The texts of records that are themselves written as text: JSON Lines, JSON arrays, CSV and TSV."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+MAX_RECORD = 2**26  # Characters.
+_ARRAY_BLOCK = 2**18  # Characters of a JSON array that are read at once.
+_JSON = json.JSONDecoder(object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
+_EXCEL_HINT = re.compile(r"sep=.\n")  # A line above the header that tells Excel the delimiter.
+_NOT_SPACE = re.compile(r"[^ \t\n]")
+
+
+@dataclasses.dataclass
+class TextField:
+    """The field or column that has each record's text, and how many records have had a null there."""
+
+    key: str
+    nulls: int = 0
+
+    def position(self, names: Sequence[str], where: str) -> int:
+        if self.key not in names:
+            shown = [name[:40] for name in names[:10]]
+            raise ValueError(
+                f"{where} has no {self.key!r}, but {shown}. Name the text with data.text_key, or --text-key."
+            )
+        if names.count(self.key) > 1:
+            raise ValueError(f"{where} has {self.key!r} twice.")
+        return names.index(self.key)
+
+    def text(self, value: object, where: str) -> str:
+        """A null is counted, and gives an empty text."""
+        if value is None:
+            self.nulls += 1
+            return ""
+        if not isinstance(value, str):
+            raise ValueError(f"{where}: {self.key!r} must be text, but is {reprlib.repr(value):.40}.")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{where} has half of a character, {value[error.start]!r}.") from None
+        return value
+
+
+def check_text(text: str, path: Path, first_line: int) -> None:
+    """Refuses bytes that were not UTF-8, which decoding has turned into lone surrogates."""
+    try:
+        text.encode()
+        position = text.find("\0")  # UTF-16 without a byte-order mark may be valid UTF-8 otherwise.
+    except UnicodeEncodeError as error:
+        position = error.start
+    if position >= 0:
+        line = first_line + text.count("\n", 0, position)
+        byte = ord(text[position]) % 256
+        raise ValueError(
+            f"{path} is not UTF-8 text: line {line} has the byte {byte:#04x}. Save it as UTF-8, or unpack it."
+        )
+
+
+def json_texts(path: Path, file: io.TextIOWrapper, field: TextField) -> Iterator[str]:
+    """Reads one array of objects if the file starts with a bracket, and else one object from each line."""
+    number = 1
+    while (first := file.read(1)).isspace():
+        number += first == "\n"
+    if first == "[":
+        yield from _array_texts(_JsonStream(path, file, number), field)
+        return
+    for line in _lines(path, file, number, first):
+        if not line.isspace():
+            where = f"{path}, line {number}"
+            try:
+                record = _JSON.decode(line)
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{where} is not one whole JSON object, as in JSON Lines: {_reason(error)}.") from None
+            yield _text_of_object(record, where, field)
+        number += 1
+
+
+def csv_texts(path: Path, file: io.TextIOWrapper, field: TextField, delimiters: str) -> Iterator[str]:
+    """Reads the rows under a header. Of `delimiters`, the one that sets the text's column apart there is used."""
+    rows = _rows(path, _lines(path, file), field.key, delimiters)
+    where, header = next(((where, cells) for where, cells in rows if not _is_blank(cells)), ("", []))
+    if not header:
+        return
+    column = field.position([name.strip() for name in header], where)
+    for where, cells in rows:
+        if _is_blank(cells):
+            field.nulls += len(cells) == len(header)  # Or else it is only a blank line.
+        elif len(cells) != len(header):
+            raise ValueError(
+                f"{where} has {len(cells)} cells, but the header has {len(header)}. "
+                "Put double quotes round each cell that holds a comma, another separator or a line end."
+            )
+        elif cells != header:  # Files that were joined end to end repeat it.
+            yield field.text(cells[column] or None, where)
+
+
+def _lines(path: Path, file: io.TextIOWrapper, number: int = 1, start: str = "") -> Iterator[str]:
+    """The rest of a file's lines. `start` has been read already, from line `number`."""
+    line = start + file.readline(MAX_RECORD)
+    while line:
+        if len(line) >= MAX_RECORD:
+            raise ValueError(f"{path}, line {number} is longer than the limit of {MAX_RECORD:,} characters.")
+        check_text(line, path, number)
+        yield line
+        line, number = file.readline(MAX_RECORD), number + 1
+
+
+def _text_of_object(record: object, where: str, field: TextField) -> str:
+    if not isinstance(record, tuple):
+        raise ValueError(f'{where} is not a JSON object. Each record must be one, such as {{"{field.key}": "..."}}.')
+    _, value = record[field.position([name for name, _ in record], where)]
+    return field.text(value, where)
+
+
+def _reason(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+
+
+class _JsonStream:
+    """Takes JSON values from a file one at a time, holding little more than the current one."""
+
+    def __init__(self, path: Path, file: io.TextIOWrapper, line: int) -> None:
+        self._path, self._file, self._line = path, file, line
+        self._buffer, self._position = "", 0
+
+    @property
+    def where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def peek(self) -> str:
+        """Moves to the next character that is not a space and returns it, or "" at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._buffer, self._position)):
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move_to(match.start())
+        return match[0]
+
+    def take(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._position += 1
+        return is_next
+
+    def value(self, where: str) -> object:
+        """A value that the buffer cuts short fails as a wrong one does, so it is tried again with more."""
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self._buffer, self._position)
+            except (ValueError, RecursionError) as error:
+                is_too_long = len(self._buffer) - self._position >= MAX_RECORD
+                if is_too_long or not isinstance(error, json.JSONDecodeError) or not self._read_more():
+                    limit = f" within the limit of {MAX_RECORD:,} characters" if is_too_long else ""
+                    raise ValueError(f"{where} is not one whole JSON object{limit}: {_reason(error)}.") from None
+            else:
+                self._move_to(end)
+                return value
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        rest = self._buffer[self._position :]
+        # Doubling keeps the time for a long record linear.
+        block = self._file.read(min(max(len(rest), _ARRAY_BLOCK), MAX_RECORD - len(rest)))
+        check_text(block, self._path, self._line + rest.count("\n"))
+        self._buffer, self._position = rest + block, 0
+        return bool(block)
+
+
+def _array_texts(stream: _JsonStream, field: TextField) -> Iterator[str]:
+    """Reads what follows an array's opening bracket."""
+    number = 0
+    while not stream.take("]"):
+        if not stream.peek():
+            raise ValueError(f"{stream.where}: the file is cut short, since its JSON array has no closing bracket.")
+        if number and not stream.take(","):
+            raise ValueError(f"{stream.where} lacks a comma after record {number} of the JSON array.")
+        stream.peek()
+        number += 1
+        where = f"{stream.where}, record {number}"
+        yield _text_of_object(stream.value(where), where, field)
+    if stream.peek():
+        raise ValueError(f"{stream.where} has more after the end of the JSON array. Write one array, or JSON Lines.")
+
+
+def _delimiter(header: str, key: str, delimiters: str) -> str:
+    """The first under which the header names the key. Failing that the commonest, for the error to list the columns."""
+    for delimiter in delimiters:
+        if key in (name.strip().strip('"') for name in header.split(delimiter)):
+            return delimiter
+    return max(delimiters, key=header.count)
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _rows(path: Path, lines: Iterator[str], key: str, delimiters: str) -> Iterator[tuple[str, list[str]]]:
+    """Each row's cells, after where it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # It is the whole process's, and 128 Ki by default.
+    blank_lines = 0
+    while (header := next(lines, "")) and (_EXCEL_HINT.fullmatch(header) or not header.strip(f" \n{delimiters}")):
+        blank_lines += 1
+    delimiter = _delimiter(header, key, delimiters)
+    reader = csv.reader(
+        itertools.chain(itertools.repeat("\n", blank_lines), [header], lines),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in header,  # A space that starts a text is otherwise part of it.
+        strict=True,  # Or a quote that is never closed would swallow the rows after it.
+    )
+    where = f"{path}, line 1"
+    try:
+        for cells in reader:
+            yield where, cells
+            where = f"{path}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        reason = str(error).replace("\t", "\\t")
+        raise ValueError(
+            f"{where} starts a row that cannot be read: {reason}. "
+            "A cell that starts with a double quote must end with one, and double those inside it."
+        ) from None

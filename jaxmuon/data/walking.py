@@ -1,0 +1,46 @@
+"""Lists folders and matches globs, entering each folder once, so that links cannot make a search endless."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def files_inside(folder: Path) -> list[Path]:
+    """All that is not a folder or hidden, at any depth, in order of their paths."""
+    return sorted(path for _, files in _walk(folder) for path in files)
+
+
+def match_glob(pattern: str) -> list[Path]:
+    """As `glob.glob(pattern, recursive=True)`, in order of their paths. That follows a loop of links 40 times over."""
+    parts = pattern.split(os.sep)
+    if "**" not in parts:
+        return sorted(map(Path, glob.glob(pattern)))
+    first = parts.index("**")
+    head, tail = os.sep.join([*parts[:first], os.curdir]), os.sep.join(parts[first + 1 :])
+    matches = set()
+    for top in glob.glob(head):
+        for folder, files in _walk(Path(top)):
+            if tail:
+                matches.update(match_glob(os.path.join(glob.escape(str(folder)), tail)))
+            else:
+                matches.update([folder] if pattern.endswith(os.sep) else [folder, *files])
+    return sorted(matches)
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder with its files. One that several links lead to is listed under the first of its paths."""
+    # A link to a folder above `top` is a loop too, and would bring in all that lies beside `top`.
+    entered, pending = set(top.resolve().parents), [top]
+    while pending:
+        folder = pending.pop()
+        if (real := folder.resolve()) in entered:
+            continue
+        entered.add(real)
+        # Only root may open the lost+found at the top of a disk.
+        names = sorted(name for name in os.listdir(folder) if not name.startswith(".") and name != "lost+found")
+        folders, files = [], []
+        for name in names:
+            (folders if os.path.isdir(folder / name) else files).append(folder / name)
+        pending += reversed(folders)
+        yield folder, files
