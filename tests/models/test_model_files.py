@@ -56,6 +56,15 @@ def test_the_generation_config_is_kept(folder, tmp_path):
     assert saved.read_text() == '{"eos_token_id": [2, 11]}'
 
 
+def test_a_save_replaces_the_models_own_files_and_leaves_the_others(tmp_path):
+    tensors = [Tensor("one", np.ones(1), np.dtype("f4"))]
+    files = {"config.json": b"{}", "generation_config.json": b"{}", "templates/a": b"old", "templates/b": b"old"}
+    write_folder(tensors, files, tmp_path, shard_bytes=4)
+    write_folder(tensors, {"config.json": b"{}", "templates/a": b"new"}, tmp_path, shard_bytes=4)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "templates"]
+    assert contents(tmp_path / "templates") == {"a": b"new", "b": b"old"}
+
+
 def test_a_tied_weight_loads_under_the_name_of_the_head(folder):
     tensors = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
     del tensors[EMBEDDING]

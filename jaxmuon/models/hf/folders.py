@@ -97,7 +97,10 @@ def write_model(
     max_shard_bytes: int,
     companions: Mapping[str, bytes] = {},
 ) -> None:
-    """Stores each weight in its one of `dtypes`, and kernels and experts as PyTorch holds them, `[n_out, n_in]`."""
+    """Stores each weight in its one of `dtypes`, and kernels and experts as PyTorch holds them, `[n_out, n_in]`.
+
+    `companions` are further files, by their paths in the folder.
+    """
 
     def tensors(path: str, array: np.ndarray) -> Iterator[Tensor]:
         if "{}" in (name := config.tensor_name(path)):
@@ -107,9 +110,8 @@ def write_model(
 
     small_files = {**companions, "config.json": config_json(config, dtype)}
     # A loop's variable would keep each weight alive while the next is read.
-    write_folder(
-        itertools.chain.from_iterable(itertools.starmap(tensors, weights)), small_files, folder, max_shard_bytes
-    )
+    all_tensors = itertools.chain.from_iterable(itertools.starmap(tensors, weights))
+    write_folder(all_tensors, small_files, folder, max_shard_bytes)
 
 
 def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:

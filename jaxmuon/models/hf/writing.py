@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxmuon.models.hf.generation import GENERATION_CONFIG
 from jaxmuon.models.hf.json_files import to_json
 from jaxmuon.models.hf.tensor_files import INDEX, WHOLE
 
@@ -38,12 +39,14 @@ def write_folder(tensors: Iterable[Tensor], small_files: Mapping[str, bytes], fo
         index = _write_shards(tensors, scratch, shard_bytes)
         for name, content in {**small_files, **index}.items():
             with _naming(folder / name):
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).write_bytes(content)
-        for path in scratch.iterdir():
-            shutil.copymode(scratch / "config.json", path)  # safetensors lets only the owner read its files.
-            with _naming(folder / path.name), path.open("rb+") as file:
+        names = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+        for name in names:
+            shutil.copymode(scratch / "config.json", scratch / name)  # safetensors lets only the owner read its files.
+            with _naming(folder / name), (scratch / name).open("rb+") as file:
                 os.fsync(file.fileno())  # A network file system may report a full disk no sooner.
-        _move_in(scratch, folder)
+        _move_in(names, scratch, folder)
 
 
 def _write_shards(tensors: Iterable[Tensor], scratch: Path, max_bytes: int) -> dict[str, bytes]:
@@ -62,16 +65,18 @@ def _write_shards(tensors: Iterable[Tensor], scratch: Path, max_bytes: int) -> d
     return {} if count == 1 else {INDEX: to_json({"metadata": {"total_size": total}, "weight_map": places})}
 
 
-def _move_in(scratch: Path, folder: Path) -> None:
+def _move_in(names: list[Path], scratch: Path, folder: Path) -> None:
     """The folder has no `config.json` meanwhile, so that a kill cannot leave a mix of two models that loads."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").unlink(missing_ok=True)
-    # Files of an earlier save, cut up differently, could be loaded instead of the new ones.
+    # Weights that were cut up differently, or another model's stop tokens, could be loaded with the new files.
     for path in folder.iterdir():
-        is_weights = path.name in (WHOLE, INDEX) or _SHARD.fullmatch(path.name)
-        if is_weights and not (scratch / path.name).exists():
+        is_the_models = path.name in (WHOLE, INDEX, GENERATION_CONFIG) or _SHARD.fullmatch(path.name)
+        if is_the_models and not (scratch / path.name).exists():
             path.unlink()
-    for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
-        path.replace(folder / path.name)
+    for name in sorted(names, key=lambda name: name == Path("config.json")):
+        (scratch / name).replace(folder / name)
 
 
 @contextlib.contextmanager
