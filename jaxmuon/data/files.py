@@ -92,9 +92,12 @@ def _expand(name: str) -> FoundFiles:
     if not matches:
         raise ValueError(f"{name} does not exist{', and matches no file' if glob.has_magic(name) else ''}.")
     candidates, skipped = _open_folders(matches)
-    files: dict[Path, FileKind] = {path: kind_of(path) for path in without_metadata(candidates)}
+    files: dict[Path, FileKind] = {path: kind_of(path) for path in without_metadata(candidates, skipped)}
     if not files and candidates:
-        raise ValueError(f"{name} has only a data set's metadata, such as {candidates[0]}. Name the data's files.")
+        raise ValueError(
+            f"{name} has metadata, such as {candidates[0]}, but no data that ends in {', '.join(KINDS)}. "
+            "Unpack the data, or name its files."
+        )
     if not files:
         raise ValueError(f"{name} has no file that ends in {', '.join(KINDS)}. Name other text files by a glob.")
     for path in files:

@@ -20,12 +20,15 @@ _SPLITS = {"train": "train", "test": "test", "eval": "test", "dev": "validation"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
-def without_metadata(files: Sequence[Path]) -> list[Path]:
-    """The files that hold a data set's documents, with the shards of each saved folder in their saved order."""
+def without_metadata(files: Sequence[Path], skipped: Sequence[Path]) -> list[Path]:
+    """The files that hold a data set's documents, with the shards of each saved folder in their saved order.
+
+    `skipped` are the files of unknown kinds beside them, which may be the data that a lone README is about.
+    """
     files = [path for path in files if not _METADATA.fullmatch(path.name)]
     others = [path for path in files if not _CARD.fullmatch(path.name)]
     is_prose = all(kind_of(path) == "text" for path in others)
-    if is_prose and (not others or any(ending_of(path) == ".md" for path in others)):
+    if is_prose and (any(ending_of(path) == ".md" for path in others) or not (others or skipped)):
         # Among Markdown pages a README is one more, unless it is the hub's card.
         return [path for path in files if not (_CARD.fullmatch(path.name) and _is_hub_card(path))]
     return _in_saved_order(others)

@@ -1,10 +1,12 @@
 """Finds a tokenizer's files, in a folder or on the Hugging Face hub."""
 
+import errno
 import os
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError
+import huggingface_hub.constants
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from jaxmuon.data.files import refuse_url
 from jaxmuon.data.special_tokens import ADDED, GENERATION, MODEL_CONFIG, SETTINGS, SPEC, SPECIALS
@@ -40,10 +42,16 @@ def read_tokenizer_files(path: Path) -> dict[str, bytes]:
 def _download(name: str, revision: str | None) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(_PATTERNS)))
-    except GatedRepoError:
-        raise ValueError(
-            f"{name} is gated. Accept its terms on https://huggingface.co/{name}, and log in with `hf auth login`."
-        ) from None
     except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"{name} is not `bytes` or a file, and the hub did not give it: {reason}") from None
+        raise _explained(error, name) from None
+
+
+def _explained(error: Exception, name: str) -> Exception:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return OSError(error.errno, error.strerror, huggingface_hub.constants.HF_HUB_CACHE)
+    if isinstance(error, GatedRepoError):
+        return ValueError(f"{name} is gated. Ask for access on its page of the hub, and log in with `hf auth login`.")
+    reason = str(error).partition("\n")[0]
+    if isinstance(error, RepositoryNotFoundError):
+        reason = "it shows no such model. If that is private, log in with `hf auth login`."
+    return ValueError(f"{name} is not `bytes` or a file, and the hub did not give it: {reason}")

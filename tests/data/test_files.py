@@ -51,6 +51,12 @@ def test_a_card_among_markdown_is_read_only_if_it_is_named():
     assert (found("."), found("README.md")) == ("a.md", "README.md")
 
 
+def test_a_card_does_not_stand_in_for_data_that_is_not_read():
+    make("README.md data.jsonl.xz")
+    with pytest.raises(ValueError, match=r"has metadata, such as README\.md, but no data"):
+        found(".")
+
+
 def test_a_saved_folder_is_read_as_its_state_lists_it():
     make("a.arrow b.arrow cache-1f.arrow stale.arrow dataset_info.json")
     make("state.json", json.dumps({"_data_files": [{"filename": "b.arrow"}, {"filename": "a.arrow"}]}))
