@@ -191,6 +191,10 @@ class ModelConfig(Settings):
         """The config without any optional part that a folder lacks."""
         return self
 
+    def required_tensors(self) -> list[str]:
+        """A few that are looked for before the model is traced, which takes a minute if it has thousands of layers."""
+        return []
+
     def copied_tensors(self) -> dict[str, str]:
         """Tensors that a folder may have as copies of a tied weight, and that weight's tensor."""
         return {}

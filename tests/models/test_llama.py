@@ -44,6 +44,7 @@ def test_logits_after_loading_saving_and_loading(case, changed, data_dir, tmp_pa
         ({"rope_scaling": {"type": "longrope", "factor": 2}}, "rope_type is 'longrope'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
         ({"num_hidden_layers": 3}, "has the tensor model.layers.3"),
+        ({"num_hidden_layers": 4096}, "has no tensor model.layers.4095"),
         ({"tie_word_embeddings": True}, "has the tensor lm_head.weight"),
     ],
 )

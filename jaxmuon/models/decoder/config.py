@@ -185,6 +185,9 @@ class DecoderConfig(ModelConfig):
             path = re.sub(pattern, replacement.format(mtp=self.num_hidden_layers), path)
         return super().tensor_name(path)
 
+    def required_tensors(self) -> list[str]:
+        return [self.tensor_name(f"layers/{self.num_hidden_layers - 1}/input_layernorm/scale")]
+
     def copied_tensors(self) -> dict[str, str]:
         return {"lm_head.weight": "model.embed_tokens.weight"} if self.tie_word_embeddings else {}
 

@@ -50,7 +50,7 @@ def load_pretrained(
         raise ValueError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
     config = pretrained_config(os.fspath(folder), revision)
     companions = companion_files(os.fspath(folder), config.revision)
-    model, weights = abstract_model(config), PretrainedWeights(os.fspath(folder), config)
+    weights, model = PretrainedWeights(os.fspath(folder), config), abstract_model(config)
     for path, variable in variables_by_path(model).items():
         variable.set_value(jnp.asarray(weights.read(path), dtype_of(variable, dtype)))
     if nnx.state(model, nnx.RngState):  # Under `jit`, no weight is drawn on the way to the random streams.
@@ -138,6 +138,8 @@ class PretrainedWeights:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._folder, self._config = _fetch_weights(name, config.revision), config
         self._files = open_tensors(self._folder)
+        for tensor in config.required_tensors():
+            self._check_present(tensor)
         self._variables = variables_by_path(abstract_model(config))
         # A tied weight may be stored under any of its names.
         self._stored_as = {
@@ -172,9 +174,12 @@ class PretrainedWeights:
             return {name.format(expert): (n_out, n_in) for expert in range(experts)}
         return {name: shape[::-1] if path.endswith("/kernel") else shape}
 
-    def _check(self, name: str, shape: tuple[int, ...], is_float: bool) -> None:
+    def _check_present(self, name: str) -> None:
         if name not in self._files:
             raise ValueError(f"{self._folder} has no tensor {name}, which the model's config calls for.")
+
+    def _check(self, name: str, shape: tuple[int, ...], is_float: bool) -> None:
+        self._check_present(name)
         header = self._files[name].get_slice(name)
         if is_float and header.get_dtype() not in ("BF16", "F16", "F32", "F64"):  # First, as packing changes shapes.
             raise ValueError(
