@@ -11,12 +11,14 @@ from jaxmuon.optim.orthogonalize import orthogonalize
 from jaxmuon.optim.routing import auto_rules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Split
 from jaxmuon.optim.scale_by_muon import scale_by_muon
+from jaxmuon.optim.state import MuonState
 from jaxmuon.optim.ties import Ties, Transposed, deduplicate, tied
 
 __all__ = [
     "AdamW",
     "Frozen",
     "Muon",
+    "MuonState",
     "NewtonSchulz",
     "Scheduled",
     "Split",

@@ -16,6 +16,12 @@ LeafLike = Float[Array | np.ndarray | np.number, "*shape"]
 Leaves = list[Float[Array, "..."]]
 """Leaves whose shapes may differ."""
 
+LeavesByPath = dict[str, Float[Array, "..."]]
+"""The leaves of a tree, under their paths."""
+
+GivenByPath = dict[str, Float[Array | np.ndarray | np.number, "..."]]
+"""`LeavesByPath` as the caller gave them."""
+
 ArrayOrShape = ArrayLike | jax.ShapeDtypeStruct
 """A parameter of any dtype, where its shape and dtype are all that is read."""
 

@@ -1,7 +1,9 @@
 """A table of what `muon` does to each parameter."""
 
 import collections
+import dataclasses
 import inspect
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from jaxmuon.optim.arrays import Scalar
-from jaxmuon.optim.leaf_options import LeafOptions, resolve_leaf_options
+from jaxmuon.optim.leaf_options import LeafOptions, PerParameterOptions
 from jaxmuon.optim.matrices import matrix_shapes
-from jaxmuon.optim.muon import muon
+from jaxmuon.optim.muon import muon, value_at
 from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.rules import AdamW, Frozen, MatrixRule, Muon
+from jaxmuon.optim.rules import AdamW, Frozen, MatrixRule, Muon, Rule, is_normuon
 from jaxmuon.optim.ties import Ties, deduplicate, owner_of_copies
 
 
@@ -28,15 +29,23 @@ class _TableRow(NamedTuple):
     matrices: str = ""
     lr_ratio: str = ""
     decay: str = ""
+    rate: str = ""
+    momentum: str = ""
+    mu_dtype: str = ""
+
+
+_USUAL_COLUMNS = 6  # The later ones show only if a row has something in them.
 
 
 def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **options: Any) -> str:
     """Tabulates each leaf's rule, matrices, ratio and decay, and counts the parameters under each rule.
 
+    Further columns show the learning rate if AdamW has its own, the momentum if it is a schedule, and `mu_dtype`.
+
     Args:
         params: The parameters, or their shapes.
         ties: What `tied` gets, if it wraps the optimizer.
-        step: The step at which to show `Scheduled` ratios.
+        step: The step at which to show schedules.
         **options: What `muon` gets.
 
     Example:
@@ -55,10 +64,8 @@ def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **optio
         jax.eval_shape(lambda tree: deduplicate(tree, Ties(ties.groups)), params)  # Checks the paths.
         owner_of = owner_of_copies(ties)
     owners = map_with_path(lambda path, leaf: None if path in owner_of else leaf, params)
-    resolved = resolve_leaf_options(
-        owners, arguments["rules"], arguments["lr_ratio"], arguments["weight_decay_mask"], jnp.int32(step)
-    )
-    options_by_path = leaves_by_path(resolved)
+    per_parameter = {field.name: arguments[field.name] for field in dataclasses.fields(PerParameterOptions)}
+    options_by_path = PerParameterOptions(**per_parameter).resolve(owners, jnp.int32(step))
 
     rows, counts = [], collections.Counter()
     for path, leaf in leaves_by_path(params).items():
@@ -66,33 +73,44 @@ def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **optio
         if path in owner_of:
             rows.append(_TableRow(path, str(shape), f"tied to {owner_of[path]}"))
         else:
-            rows.append(_row(path, shape, options_by_path[path], arguments["weight_decay"]))
-            counts[type(options_by_path[path].rule).__name__] += math.prod(shape)
+            rows.append(_row(path, shape, options_by_path[path], arguments, step))
+            counts[_rule_name(options_by_path[path].rule)] += math.prod(shape)
     totals = ", ".join(f"{rule} {count:,}" for rule, count in sorted(counts.items()))
     return f"{_format_table(rows)}\nParameters: {totals}"
 
 
 def _muon_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """`options` and the defaults of `muon`. It refuses what the optimizer would."""
-    options = {"learning_rate": 0.0} | options
-    muon(**options)
-    bound = inspect.signature(muon).bind(**options)
+    muon(**{"learning_rate": 0.0} | options)
+    bound = inspect.signature(muon).bind_partial(**options)
     bound.apply_defaults()
     return bound.arguments
 
 
-def _row(path: str, shape: tuple[int, ...], options: LeafOptions, weight_decay: Scalar) -> _TableRow:
+def _row(path: str, shape: tuple[int, ...], options: LeafOptions, arguments: dict[str, Any], step: int) -> _TableRow:
+    def at_step(name: str) -> str:
+        return _format_numbers(value_at(arguments[name], jnp.int32(step))) if name in arguments else ""
+
     rule = options.rule
     if not isinstance(rule, Muon | AdamW):
         return _TableRow(path, str(shape), Frozen.__name__)
+    is_muon, has_two_rates = isinstance(rule, Muon), arguments["adam_learning_rate"] is not None
+    decay = np.asarray(0 if rule.hyperball else options.weight_decay * options.decay_mask)
     return _TableRow(
         path,
         str(shape),
-        rule=type(rule).__name__ + (" hyperball" if rule.hyperball else ""),
-        matrices=_format_matrices(shape, rule) if isinstance(rule, Muon) or rule.hyperball else "",
+        rule=_rule_name(rule) + (" hyperball" if rule.hyperball else ""),
+        matrices=_format_matrices(shape, rule) if is_muon or rule.hyperball else "",
         lr_ratio=_format_numbers(options.lr_ratio),
-        decay=_format_numbers(0 if rule.hyperball else weight_decay * options.decay_mask),
+        decay=_format_numbers(decay) + (" cautious" if arguments["cautious_decay"] and decay.any() else ""),
+        rate=at_step("learning_rate" if is_muon else "adam_learning_rate") if has_two_rates else "",
+        momentum=at_step("momentum" if is_muon else "adam_b1") if callable(arguments["momentum"]) else "",
+        mu_dtype="" if arguments["mu_dtype"] is None else jnp.dtype(arguments["mu_dtype"]).name,
     )
+
+
+def _rule_name(rule: Rule) -> str:
+    return "NorMuon" if is_normuon(rule) else type(rule).__name__
 
 
 def _format_matrices(shape: tuple[int, ...], rule: MatrixRule) -> str:
@@ -112,7 +130,8 @@ def _format_numbers(values: ArrayLike) -> str:
 
 
 def _format_table(rows: list[_TableRow]) -> str:
-    table = [_TableRow._fields, *rows]
+    shown = [index < _USUAL_COLUMNS or any(row[index] for row in rows) for index in range(len(_TableRow._fields))]
+    table = [list(itertools.compress(row, shown)) for row in (_TableRow._fields, *rows)]
     widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
     return "\n".join(line.rstrip() for line in lines)

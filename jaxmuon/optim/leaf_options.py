@@ -1,6 +1,7 @@
 """What each parameter gets, once the per-parameter options are resolved and checked against it."""
 
 import dataclasses
+import numbers
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,36 @@ from jax.sharding import NamedSharding, Sharding
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxmuon.optim.arrays import ArrayOrShape, Factor, Step
-from jaxmuon.optim.checks import is_traced
-from jaxmuon.optim.lr_ratio import resolve_ratios
-from jaxmuon.optim.options import PerParameter, resolve_argument, resolve_factors
-from jaxmuon.optim.paths import map_with_path
+from jaxmuon.optim.checks import check_number, is_traced
+from jaxmuon.optim.lr_ratio import Scheduled, resolve_ratios
+from jaxmuon.optim.options import PerParameter, is_function, resolve_argument, resolve_factors
+from jaxmuon.optim.paths import leaves_by_path, map_with_path
 from jaxmuon.optim.routing import AUTO_RULES, AutoRules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
 from jaxmuon.optim.sharding import shard_like, shards_evenly, varying_axes
 
+DEFAULT_WEIGHT_DECAY = 0.01
+
 
 @dataclasses.dataclass(frozen=True)
 class LeafOptions:
-    """The options of one parameter.
+    """The options of one parameter, at one step.
 
     Attributes:
         rule: How it is updated.
         lr_ratio: The factor on its learning rate.
+        weight_decay: Its decoupled decay.
         decay_mask: 1 where it decays, and 0 elsewhere.
+        adam_start: The number of updates before its moments began.
+        sharding: Its sharding, if the caller gave one.
     """
 
     rule: Rule
     lr_ratio: Factor
+    weight_decay: Factor
     decay_mask: Factor
+    adam_start: Factor
+    sharding: NamedSharding | None
 
     @property
     def never_moves(self) -> bool:
@@ -39,16 +48,33 @@ class LeafOptions:
         return isinstance(self.rule, Frozen) or ratio_is_zero
 
 
-def resolve_leaf_options(
-    params: PyTree, rules: PerParameter, lr_ratio: PerParameter, weight_decay_mask: PerParameter, step: Step
-) -> PyTree:
-    """The `LeafOptions` of each leaf at `step`."""
-    return map_with_path(
-        _leaf_options,
-        resolve_rules(rules, params, AUTO_RULES),
-        resolve_ratios(lr_ratio, params, step),
-        resolve_factors("weight_decay_mask", weight_decay_mask, params),
-    )
+@dataclasses.dataclass(frozen=True)
+class PerParameterOptions:
+    """The arguments of `muon` that may differ between parameters, as they were given."""
+
+    rules: PerParameter
+    lr_ratio: PerParameter
+    weight_decay: PerParameter
+    weight_decay_mask: PerParameter
+    adam_start: PerParameter
+    shardings: PerParameter
+
+    def __post_init__(self) -> None:
+        if self.weight_decay is None or isinstance(self.weight_decay, numbers.Number | str):
+            check_number("weight_decay", self.weight_decay)  # Other forms wait for the parameters.
+
+    def resolve(self, params: PyTree, step: Step) -> dict[str, LeafOptions]:
+        """The options of each leaf at `step`, by path."""
+        options = map_with_path(
+            _leaf_options,
+            resolve_rules(self.rules, params, AUTO_RULES),
+            resolve_ratios(self.lr_ratio, params, step),
+            _resolve_decays(self.weight_decay, params, step),
+            resolve_factors("weight_decay_mask", self.weight_decay_mask, params),
+            resolve_factors("adam_start", self.adam_start, params, default=0),
+            resolve_shardings(self.shardings, params),
+        )
+        return leaves_by_path(options)
 
 
 def resolve_rules(rules: PerParameter, params: PyTree, default: Rule | AutoRules) -> PyTree:
@@ -76,10 +102,30 @@ def checked_gradient(
     return shard_like(jnp.asarray(grad), weight)
 
 
-def _leaf_options(path: str, rule: Rule, lr_ratio: Factor, decay_mask: Factor) -> LeafOptions:
+def _resolve_decays(weight_decay: PerParameter, params: PyTree, step: Step) -> PyTree:
+    """Here a function is a schedule, as in optax. It may be the whole option, or any value in it."""
+
+    def at_step(option: PerParameter) -> PerParameter:
+        if isinstance(option, Scheduled):
+            return option.fn(step)
+        return option(step) if is_function(option) else option
+
+    per_leaf = resolve_argument("weight_decay", at_step(weight_decay), params, DEFAULT_WEIGHT_DECAY)
+    return resolve_factors("weight_decay", jax.tree.map(at_step, per_leaf), params)
+
+
+def _leaf_options(
+    path: str,
+    rule: Rule,
+    lr_ratio: Factor,
+    weight_decay: Factor,
+    decay_mask: Factor,
+    adam_start: Factor,
+    sharding: NamedSharding | None,
+) -> LeafOptions:
     if not is_traced(decay_mask) and not np.isin(decay_mask, (0, 1)).all():
         raise ValueError(f"weight_decay_mask of {path} must be true or false, but is {np.squeeze(decay_mask)}.")
-    return LeafOptions(rule, lr_ratio, decay_mask)
+    return LeafOptions(rule, lr_ratio, weight_decay, decay_mask, adam_start, sharding)
 
 
 def _named_sharding(path: str, param: ArrayOrShape, sharding: object) -> NamedSharding | None:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmuon.optim.arrays import Leaf, Leaves, MatrixBatch
 from jaxmuon.optim.rules import MatrixRule, Split, as_tuple
 from jaxmuon.optim.sharding import on_whole_axes
 
 MatrixFn = Callable[[MatrixBatch], MatrixBatch]
+ShapeFactor = Callable[[int, int], float]
+"""The factor on an orthogonalised matrix, from its n_in and n_out."""
 _LeafFn = Callable[[Leaf], Leaf]
 
 
@@ -43,6 +45,24 @@ def matrix_shapes(shape: tuple[int, ...], rule: MatrixRule) -> list[tuple[int, i
     return [_matrix_shape(_replace_axis(shape, axis, size), rule) for size in sizes]
 
 
+def matrix_indices(shape: tuple[int, ...], rule: MatrixRule) -> Int[np.ndarray, " width"]:
+    """For each position along the split axis, which of `matrix_shapes` it belongs to."""
+    if not rule.split:
+        raise ValueError(f"{rule} has no split.")
+    sizes = rule.split.cut(shape[rule.split.axis])
+    labels = rule.split.groups or range(len(sizes))
+    in_order = list(dict.fromkeys(labels))
+    return np.repeat([in_order.index(label) for label in labels], sizes)
+
+
+def matrix_norms(x: Leaf, rule: MatrixRule) -> Float[Array, "*#shape"]:
+    """The Frobenius norm of the matrix that each entry belongs to, as an array that broadcasts against `x`."""
+    # Summing first along the axes that are not split leaves little to gather from other devices.
+    unsplit_axes = [axis for axis in rule.axes if not rule.split or axis != rule.split.axis]
+    partial_sums = jnp.sum(x * x, unsplit_axes, keepdims=True)
+    return jnp.sqrt(map_matrices(_fill_with_sum, partial_sums, rule))
+
+
 def matrix_axes_last(x: Leaf, rule: MatrixRule) -> Float[Array, "*moved"]:
     """Moves the rule's input axes, then its output axes, to the end."""
     return jnp.moveaxis(x, rule.axes, range(-len(rule.axes), 0))
@@ -51,6 +71,10 @@ def matrix_axes_last(x: Leaf, rule: MatrixRule) -> Float[Array, "*moved"]:
 def restore_axes(x: Float[Array, "*moved"], rule: MatrixRule) -> Leaf:
     """Inverts `matrix_axes_last`."""
     return jnp.moveaxis(x, range(-len(rule.axes), 0), rule.axes)
+
+
+def _fill_with_sum(x: MatrixBatch) -> MatrixBatch:
+    return jnp.broadcast_to(x.sum((-2, -1), keepdims=True), x.shape)
 
 
 def _matrix_shape(shape: tuple[int, ...], rule: MatrixRule) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from jaxmuon.optim.arrays import ArrayOrShape, Factor
 from jaxmuon.optim.checks import check_entries, is_traced
-from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path
+from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path, prefixes
 from jaxmuon.optim.routing import AUTO_RULES, AutoRules
 from jaxmuon.optim.rules import Rule
 
@@ -67,7 +67,7 @@ def resolve_argument(name: str, option: PerParameter, params: PyTree, default: A
     """Like `resolve`, with `name` for the option in errors, and `default` for the leaves that no glob matches."""
     if option is None:
         option = by_path({})
-    elif callable(option) and jax.tree_util.all_leaves([option]):  # A tree, such as a module, may be callable too.
+    elif is_function(option):
         option = _call_on_params(name, option, params)
     shapes = {path: jnp.shape(leaf) for path, leaf in leaves_by_path(params).items()}
     if not shapes:
@@ -103,11 +103,19 @@ def resolve_factors(name: str, factors: PerParameter, params: PyTree, default: i
         array = factor.astype(jnp.float32) if is_traced(factor) else np.asarray(factor, np.float32)
         shape = jnp.shape(param)
         if array.shape != shape[: array.ndim]:
-            raise ValueError(f"{name} of {path} has shape {array.shape}, not the leading axes of {shape}.")
+            raise ValueError(
+                f"{name} must be one number for each weight or each of its layers, but {name} of {path} has shape "
+                f"{array.shape}, not the leading axes of {shape}."
+            )
         trailing_ones = (1,) * (len(shape) - array.ndim)
         return array.reshape(array.shape + trailing_ones)
 
     return map_with_path(over_leading_axes, params, resolve_argument(name, factors, params, default))
+
+
+def is_function(option: PerParameter) -> bool:
+    """A tree, such as an Equinox module, may be callable too, and is no function here."""
+    return callable(option) and (jax.tree_util.all_leaves([option]) or isinstance(option, jax.tree_util.Partial))
 
 
 def _call_on_params(name: str, option: Any, params: PyTree) -> PyTree:
@@ -127,7 +135,7 @@ def _match_globs(name: str, option: ByPath, paths: Collection[str], hidden: set[
     for glob, value in option.globs:
         matches = [path for path in paths if fnmatch.fnmatchcase(path, glob)]
         if not matches and not any(_may_match_within(glob, path) for path in hidden):
-            module_globs = {f"{prefix}/*" for path in paths for prefix in _prefixes(path) if prefix not in (path, "")}
+            module_globs = {f"{prefix}/*" for path in paths for prefix in prefixes(path) if prefix not in (path, "")}
             raise ValueError(
                 f"{name} has the glob {glob!r}, which matches no parameter. "
                 f"The closest that does is {closest(glob, {*module_globs, *paths})!r}."
@@ -158,19 +166,13 @@ def _match_prefixes(
     It goes by path and not by tree structure, so that one tree of options fits boxed and unboxed parameters.
     """
     given = leaves_by_path(option)
-    known = {prefix for path in nodes for prefix in _prefixes(path)}
-    if unused := [path for path in given if path not in known and hidden.isdisjoint(_prefixes(path))]:
+    known = {prefix for path in nodes for prefix in prefixes(path)}
+    if unused := [path for path in given if path not in known and hidden.isdisjoint(prefixes(path))]:
         raise ValueError(f"{name} has an entry for {min(unused)}, which is no parameter.")
     values = {}
     for path in paths:
-        prefix = next((prefix for prefix in _prefixes(path) if prefix in given), None)
+        prefix = next((prefix for prefix in prefixes(path) if prefix in given), None)
         if prefix is None:
             raise ValueError(f"{name} has no entry for {path}. To set only some parameters, use by_path.")
         values[path] = given[prefix]
     return values
-
-
-def _prefixes(path: str) -> list[str]:
-    """Longest first: "a/b" gives "a/b", "a" and the empty path."""
-    keys = path.split("/")
-    return ["/".join(keys[:length]) for length in range(len(keys), -1, -1)]

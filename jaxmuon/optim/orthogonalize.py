@@ -2,26 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float32, Real
+from jaxtyping import Array, Float, Float32, Real
 
 from jaxmuon.optim.arrays import Leaves, MatrixBatch
 from jaxmuon.optim.distributed.batching import map_leaves
-from jaxmuon.optim.matrices import map_matrices
+from jaxmuon.optim.matrices import MatrixFn, ShapeFactor, map_matrices
 from jaxmuon.optim.newton_schulz.methods import iterate
 from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
 from jaxmuon.optim.rules import MatrixRule
 from jaxmuon.optim.sharding import known_sharding, non_manual_axes
 
+Orthogonalizer = NewtonSchulz | Callable[[Float32[Array, "batch n_in n_out"]], Float[Array, "batch n_in n_out"]]
+"""The iteration's settings, or a function of the user's own from whole matrices to their orthogonalised forms."""
+
 _LeavesFn = Callable[[Leaves], Leaves]
 
 
 def orthogonalize(
-    x: Real[Array | np.ndarray, "*batch rows cols"], newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ
+    x: Real[Array | np.ndarray, "*batch rows cols"], newton_schulz: Orthogonalizer = DEFAULT_NEWTON_SCHULZ
 ) -> Float32[Array, "*batch rows cols"]:
     """Moves the singular values of each matrix towards 1, keeping its singular vectors. The result is float32.
 
@@ -38,8 +42,25 @@ def orthogonalize(
     """
     if jnp.ndim(x) < 2 or jnp.iscomplexobj(x):
         raise ValueError(f"x must hold real matrices, but is {jax.typeof(x)}.")
-    (result,) = orthogonalize_leaves([jnp.asarray(x, jnp.float32)], (MatrixRule(),), (None,), newton_schulz, None)
+    orthogonalizer = checked_orthogonalizer(newton_schulz)
+    (result,) = orthogonalize_leaves([jnp.asarray(x, jnp.float32)], (MatrixRule(),), (None,), orthogonalizer, None)
     return result
+
+
+def checked_orthogonalizer(newton_schulz: object) -> Orthogonalizer:
+    """The argument in a form that can key a compilation."""
+    if isinstance(newton_schulz, NewtonSchulz):
+        return newton_schulz
+    if not callable(newton_schulz) or isinstance(newton_schulz, type):
+        raise ValueError(
+            f"newton_schulz must be a NewtonSchulz(...) or a function of a batch of matrices, but is {newton_schulz!r}."
+        )
+    fn = cast(MatrixFn, newton_schulz)
+    try:
+        hash(fn)
+    except TypeError:
+        return functools.partial(fn)  # Which hashes by identity.
+    return fn
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -47,8 +68,8 @@ def orthogonalize_leaves(
     leaves: Leaves,
     rules: tuple[MatrixRule, ...],
     shardings: tuple[NamedSharding | None, ...],
-    settings: NewtonSchulz,
-    shape_factor: Callable[[int, int], float] | None,
+    orthogonalizer: Orthogonalizer,
+    shape_factor: ShapeFactor | None,
 ) -> Leaves:
     """Orthogonalises every matrix of the float32 `leaves`, and multiplies it by `shape_factor(n_in, n_out)`.
 
@@ -58,7 +79,9 @@ def orthogonalize_leaves(
 
     def on_matrices(x: MatrixBatch, on_one_device: bool = True) -> MatrixBatch:
         factor = shape_factor(*x.shape[-2:]) if shape_factor else 1
-        return iterate(x, settings, on_one_device) * factor
+        if isinstance(orthogonalizer, NewtonSchulz):
+            return iterate(x, orthogonalizer, on_one_device) * factor
+        return _call_on_batch(orthogonalizer, x) * factor
 
     def one_by_one(indices: Sequence[int], leaves: Leaves) -> Leaves:
         fn = functools.partial(on_matrices, on_one_device=False)
@@ -75,6 +98,15 @@ def orthogonalize_leaves(
     results = dict(zip(known, batched([leaves[i] for i in known]), strict=True))
     results.update(zip(unknown, one_by_one(unknown, [leaves[i] for i in unknown]), strict=True))
     return [results.get(index, leaf) for index, leaf in enumerate(leaves)]  # Empty leaves stay as they are.
+
+
+def _call_on_batch(fn: MatrixFn, x: MatrixBatch) -> MatrixBatch:
+    """A user's function always gets one batch axis, however a leaf is stacked, split or sharded."""
+    batch = x.reshape(-1, *x.shape[-2:])
+    result = fn(batch)
+    if (shape := getattr(result, "shape", None)) != batch.shape:
+        raise ValueError(f"newton_schulz was given matrices of shape {batch.shape}, but its result has shape {shape}.")
+    return jnp.asarray(result, jnp.float32).reshape(x.shape)
 
 
 def _with_fallback(fast: _LeavesFn, fallback: _LeavesFn) -> _LeavesFn:

@@ -1,7 +1,7 @@
 """Names for the leaves of a parameter tree, the same for plain dicts, Linen and NNX."""
 
 import difflib
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -30,6 +30,17 @@ def leaves_by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -
 def map_with_path(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
     """Like `jax.tree.map`, but `fn` takes the leaf's path first."""
     return jax.tree.map_with_path(lambda keys, *leaves: fn(_path(keys), *leaves), tree, *rest)
+
+
+def replace_leaves(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
+    """`tree`, with the leaves at these paths replaced."""
+    return map_with_path(lambda path, leaf: leaves.get(path, leaf), tree)
+
+
+def prefixes(path: str) -> list[str]:
+    """Longest first: "a/b" gives "a/b", "a" and the empty path."""
+    keys = path.split("/")
+    return ["/".join(keys[:length]) for length in range(len(keys), -1, -1)]
 
 
 def closest(text: str, paths: Collection[str]) -> str:

@@ -3,7 +3,9 @@
 import dataclasses
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
+
+from jaxmuon.optim.checks import check_flag
 
 MatrixAxes = int | Sequence[int]
 """The axes of a parameter that together form one side of a matrix."""
@@ -98,6 +100,11 @@ class MatrixRule(Rule):
         if not isinstance(self.split, Split | None):
             raise ValueError(f"split must be a Split(axis, sizes), but is {self.split!r}.")
 
+    def __str__(self) -> str:
+        """As a user would write it, without the defaults."""
+        given = [field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in given)})"
+
     @property
     def axes(self) -> tuple[int, ...]:
         """The input axes, then the output axes."""
@@ -136,6 +143,10 @@ class MatrixRule(Rule):
 class Muon(MatrixRule):
     """Orthogonalised momentum, on the matrices that `in_axes`, `out_axes` and `split` describe.
 
+    Attributes:
+        normuon: Also even out the sizes of the output neurons' updates (NorMuon, arXiv 2510.05491). It keeps one more
+            number for each neuron, which decays by `normuon_beta`.
+
     Example:
         A convolution's height, width and input channels together are the matrix's input:
 
@@ -146,6 +157,12 @@ class Muon(MatrixRule):
         conv  (3, 3, 2, 8)  Muon  1 of 18x8  1         0.01
         Parameters: Muon 144
     """
+
+    normuon: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flag("normuon", self.normuon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +189,10 @@ class AdamW(MatrixRule):
             as_one_row = dataclasses.replace(self, in_axes=(), out_axes=(-1,) if shape else ())
             return as_one_row.for_shape(shape)
         return super().for_shape(shape)
+
+
+def is_normuon(rule: Rule) -> TypeGuard[Muon]:
+    return isinstance(rule, Muon) and rule.normuon
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

@@ -1,25 +1,28 @@
 """Muon's direction alone, as a link for `optax.chain`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import optax
-from jaxtyping import PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
-from jaxmuon.optim.arrays import Scalar
+from jaxmuon.optim.arrays import ArrayOrShape, Scalar
+from jaxmuon.optim.checks import checked_moment_dtype
+from jaxmuon.optim.directions import MuonDirection, Scaling
+from jaxmuon.optim.gradients import none_as_masked
 from jaxmuon.optim.leaf_options import resolve_rules, resolve_shardings
-from jaxmuon.optim.muon import MuonDirection, Scaling
-from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ, NewtonSchulz
+from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ
 from jaxmuon.optim.options import PerParameter
-from jaxmuon.optim.paths import leaves_by_path
+from jaxmuon.optim.orthogonalize import Orthogonalizer
+from jaxmuon.optim.paths import leaves_by_path, map_with_path, replace_leaves
 from jaxmuon.optim.rules import Muon
-from jaxmuon.optim.sharding import constrain_tree, float32_zeros_like
+from jaxmuon.optim.sharding import constrain, float32_zeros_like
 
 _LAST_TWO_AXES = Muon()
 
 
 class ScaleByMuonState(NamedTuple):
-    """The float32 momentum of each parameter."""
+    """The momentum of each parameter."""
 
     mu: optax.Updates
 
@@ -31,12 +34,14 @@ def scale_by_muon(
     nesterov: bool = True,
     scaling: Scaling = "aspect",
     scale: Scalar = 0.2,
-    newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ,
+    newton_schulz: Orthogonalizer = DEFAULT_NEWTON_SCHULZ,
+    mu_dtype: DTypeLike | None = None,
     shardings: PerParameter = None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Replaces each gradient with Muon's float32 direction, before the learning rate and its sign.
 
-    The arguments are those of `muon`, except that every rule must be a `Muon` without `hyperball`.
+    The arguments are those of `muon`, except that `momentum` is a number, and every rule must be a `Muon` without
+    `hyperball` or `normuon`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -48,24 +53,38 @@ def scale_by_muon(
         >>> print(update.diagonal().round(3))
         [-0.022 -0.022]
     """
-    direction = MuonDirection(momentum, nesterov, scaling, scale, newton_schulz)
+    if callable(momentum):
+        raise ValueError("scale_by_muon counts no steps: schedule momentum in jaxmuon.muon, or by inject_hyperparams.")
+    direction = MuonDirection.checked(momentum, nesterov, scaling, scale, newton_schulz)
+    dtype = checked_moment_dtype(mu_dtype)
 
     def init(params: PyTree) -> ScaleByMuonState:
         _resolve_muon_rules(rules, params)  # So that a bad rule fails here, and not at the first update.
-        zeros = jax.tree.map(float32_zeros_like, params)
-        return ScaleByMuonState(constrain_tree(zeros, resolve_shardings(shardings, params)))
+        layout = leaves_by_path(resolve_shardings(shardings, params))
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, ScaleByMuonState]:
-        layout = resolve_shardings(shardings, updates)
-        mu = constrain_tree(jax.tree.map(direction.first_moment, state.mu, updates), layout)
-        return direction.for_tree(mu, updates, _resolve_muon_rules(rules, updates), layout), ScaleByMuonState(mu)
+        def zeros(path: str, weight: ArrayOrShape) -> Array:
+            return constrain(float32_zeros_like(weight).astype(dtype), layout.get(path))
 
-    return optax.GradientTransformation(init, update)
+        return ScaleByMuonState(map_with_path(zeros, params))
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, ScaleByMuonState]:
+        grads, old_mu, given = leaves_by_path(updates), leaves_by_path(state.mu), none_as_masked(updates)
+        if unknown := grads.keys() - old_mu.keys():
+            raise ValueError(f"There is a gradient for {min(unknown)}, which the state has no momentum for.")
+        layout = leaves_by_path(resolve_shardings(shardings, given))
+        mu = {path: constrain(direction.first_moment(old_mu[path], g), layout.get(path)) for path, g in grads.items()}
+        results = direction.orthogonalized(mu, grads, _resolve_muon_rules(rules, given), layout)
+        steps = replace_leaves(updates, {path: scale * x for path, x in results.items()})
+        return steps, ScaleByMuonState(replace_leaves(state.mu, {path: x.astype(dtype) for path, x in mu.items()}))
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _resolve_muon_rules(rules: PerParameter, params: PyTree) -> PyTree:
-    resolved = resolve_rules(rules, params, _LAST_TWO_AXES)
-    for path, rule in leaves_by_path(resolved).items():
-        if not isinstance(rule, Muon) or rule.hyperball:
+def _resolve_muon_rules(rules: PerParameter, params: PyTree) -> dict[str, Muon]:
+    resolved = leaves_by_path(resolve_rules(rules, params, _LAST_TWO_AXES))
+    for path, rule in resolved.items():
+        if not isinstance(rule, Muon) or rule.hyperball or rule.normuon:
             raise ValueError(f"rules of {path} is {rule}, which needs jaxmuon.muon and not scale_by_muon.")
     return resolved

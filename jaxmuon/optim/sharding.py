@@ -12,7 +12,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float32, PyTree
+from jaxtyping import Array, ArrayLike, Float, Float32, PyTree
 
 from jaxmuon.optim.arrays import ArrayOrShape, Leaf
 from jaxmuon.optim.checks import is_traced
@@ -66,13 +66,8 @@ def shard_like(x: _Sharded, other: ArrayLike) -> _Sharded:
     return jax.device_put(x, cast(Array, other).sharding)  # It has a mesh, so it is JAX's.
 
 
-def constrain_tree(tree: PyTree, shardings: PyTree) -> PyTree:
-    """Shards each leaf over Auto mesh axes. Its type already says how it is sharded over Explicit ones."""
-    return jax.tree.map(_constrain, shardings, tree, is_leaf=lambda node: node is None)
-
-
-def _constrain(sharding: NamedSharding | None, x: PyTree) -> PyTree:
-    """`x` is an array, or an empty node where a parameter has no moment."""
+def constrain(x: PyTree, sharding: NamedSharding | None) -> PyTree:
+    """Shards an array over Auto mesh axes. Its type already says how it is sharded over Explicit ones."""
     if sharding is None or not sharding.mesh.auto_axes:
         return x
     if not is_traced(x) and isinstance(sharding.mesh, Mesh):
@@ -91,14 +86,28 @@ def float32_zeros_like(x: ArrayOrShape) -> Float32[Array, "..."]:
     return jnp.zeros_like(x, jnp.float32)
 
 
-def on_whole_axes(fn: Callable[[Leaf], Leaf], x: Leaf, axes: Collection[int]) -> Leaf:
-    """Applies `fn` to `x`, with `axes` all-gathered if Explicit mesh axes shard them. They count from the end."""
+def without_axes(sharding: NamedSharding, ndim: int, axes: Collection[int]) -> NamedSharding:
+    """`sharding`, but replicated along `axes`, which count from the end."""
+    entries = [None if axis in axes else entry for axis, entry in enumerate(sharding.spec, start=-ndim)]
+    return sharding.update(spec=PartitionSpec(*entries))
+
+
+def gather_axes(x: Leaf, axes: Collection[int]) -> Leaf:
+    """All-gathers `axes` if Explicit mesh axes shard them. They count from the end."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x
+    if not is_traced(x):
+        return jax.device_put(x, without_axes(cast(NamedSharding, x.sharding), x.ndim, axes))
+    return jax.sharding.reshard(x, without_axes(sharding, x.ndim, axes))
+
+
+def on_whole_axes(fn: Callable[[Array], Array], x: Leaf, axes: Collection[int]) -> Float[Array, "..."]:
+    """Applies `fn` to `x` with `axes` gathered, and shards the result as `x` is."""
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return fn(x)
-    entries = [None if axis in axes else entry for axis, entry in enumerate(sharding.spec, start=-x.ndim)]
-    spec = PartitionSpec(*entries)
-    gathered = jax.sharding.reshard(x, sharding.update(spec=spec))
+    spec = without_axes(sharding, x.ndim, axes).spec
     # On local shards, since an Explicit sharding cannot follow every reshape of the other axes.
     on_shards = jax.shard_map(fn, mesh=sharding.mesh, in_specs=spec, out_specs=spec)
-    return shard_like(jax.jit(on_shards)(gathered), x)
+    return shard_like(jax.jit(on_shards)(gather_axes(x, axes)), x)

@@ -1,0 +1,91 @@
+"""The optimizer's state: which moments each rule keeps, and whether a restored state has them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int, PyTree
+
+from jaxmuon.optim import normuon
+from jaxmuon.optim.arrays import ArrayOrShape
+from jaxmuon.optim.leaf_options import LeafOptions
+from jaxmuon.optim.paths import leaves_by_path, map_with_path
+from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule, is_normuon
+from jaxmuon.optim.sharding import constrain, float32_zeros_like
+
+_Moment = PyTree  # An array, or `optax.MaskedNode` where the rule keeps none.
+_Shape = tuple[int, ...]
+
+
+class MuonState(NamedTuple):
+    """The state of `muon`. Each tree is shaped like the parameters, with `optax.MaskedNode` where a rule keeps nothing.
+
+    Attributes:
+        count: The number of updates so far.
+        mu: Muon's momentum M and AdamW's first moment m, in `mu_dtype`.
+        nu: AdamW's second moment v, and NorMuon's, which has one entry for each output neuron. Both are float32.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxmuon
+        >>> params = {"a": jnp.zeros((4, 8)), "b": jnp.zeros((4, 8))}
+        >>> state = jaxmuon.muon(0.1, rules={"a": jaxmuon.Muon(), "b": jaxmuon.Muon(normuon=True)}).init(params)
+        >>> isinstance(state, jaxmuon.MuonState), state.nu["a"], state.nu["b"].shape
+        (True, MaskedNode(), (1, 8))
+    """
+
+    count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
+    mu: optax.Updates
+    nu: optax.Updates
+
+
+def initial_state(params: PyTree, options: Mapping[str, LeafOptions], mu_dtype: DTypeLike) -> MuonState:
+    def first_moment(path: str, weight: ArrayOrShape) -> _Moment:
+        if isinstance(options[path].rule, Frozen):
+            return optax.MaskedNode()
+        return constrain(float32_zeros_like(weight).astype(mu_dtype), options[path].sharding)
+
+    def second_moment(path: str, weight: ArrayOrShape) -> _Moment:
+        rule, sharding = options[path].rule, options[path].sharding
+        if is_normuon(rule):
+            zeros = normuon.mean_squares(float32_zeros_like(weight), rule)  # Which have the sharding of later values.
+            return constrain(zeros, normuon.moment_sharding(sharding, zeros.ndim, rule))
+        return constrain(float32_zeros_like(weight), sharding) if isinstance(rule, AdamW) else optax.MaskedNode()
+
+    mu, nu = map_with_path(first_moment, params), map_with_path(second_moment, params)
+    return MuonState(jnp.zeros((), jnp.int32), mu, nu)
+
+
+def check_state(state: PyTree, weights: Mapping[str, ArrayOrShape], options: Mapping[str, LeafOptions]) -> None:
+    """Raises unless the state has the moments that each weight's rule keeps, and names the rules it was made for."""
+    mu, nu = ({path: jnp.shape(x) for path, x in leaves_by_path(tree).items()} for tree in (state.mu, state.nu))
+    if unknown := mu.keys() - weights.keys():
+        raise ValueError(f"The state has moments for {min(unknown)}, which is no parameter.")
+    made_for = {}
+    for path, weight in weights.items():
+        shape, stored = jnp.shape(weight), (mu.get(path), nu.get(path))
+        if stored[0] not in (None, shape):
+            raise ValueError(f"The state's moments of {path} have shape {stored[0]}, not {shape}.")
+        if stored != _moment_shapes(shape, options[path].rule):
+            made_for[path] = _rule_that_keeps(*stored)
+    if made_for:
+        changes = ", ".join(f"{path} is now {options[path].rule}" for path in made_for)
+        globs = ", ".join(f"{path!r}: {rule}" for path, rule in made_for.items())
+        raise ValueError(
+            f"The state was made under other rules: {changes}. To continue as before, give each the rule it had, "
+            f"with its axes and split if it had any: rules=by_path({{{globs}}}). To change rules, call init again."
+        )
+
+
+def _moment_shapes(shape: _Shape, rule: Rule) -> tuple[_Shape | None, _Shape | None]:
+    if isinstance(rule, Muon):
+        return shape, normuon.moment_shape(shape, rule) if rule.normuon else None
+    return (shape, shape) if isinstance(rule, AdamW) else (None, None)
+
+
+def _rule_that_keeps(mu: _Shape | None, nu: _Shape | None) -> Rule:
+    if mu is None:
+        return Frozen()
+    return AdamW() if nu == mu else Muon(normuon=nu is not None)
