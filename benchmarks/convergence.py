@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from measuring import interleave, print_header, print_row, quartiles_ms
 
-from jaxmuon.data.batches import evenly_spaced_batches, shuffled_batches
+from jaxmuon.data.batches import held_out_batches, shuffled_batches
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
@@ -48,12 +48,12 @@ class Contender:
         size, state, losses = self._config.batch.size, self.seeded[seed].init(), []
         batches, held_out = (
             shuffled_batches(self.data.training, size, seed),
-            evenly_spaced_batches(self.data.held_out, size, 8),
+            held_out_batches(self.data.held_out, size, 8),
         )
         for step in range(self._config.steps):
             state, _ = trainer.step(state, batches[step])
             if (step + 1) % EVAL_EVERY == 0:
-                losses.append(np.mean([self.seeded[0].evaluate(state, batch) for batch in held_out]))
+                losses.append(self.seeded[0].weighted_loss(state, held_out))
         return losses
 
     def __call__(self) -> None:

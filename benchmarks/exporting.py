@@ -39,7 +39,7 @@ def save(run: Path, layers: int, hidden: int) -> tuple[float, float]:
     state = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes._replace(params={}))
     params = jax.tree.map(lambda x: jax.device_put(random.random(x.shape, np.float32), x.sharding), shapes.params)
     with contextlib.closing(Saver(run / "checkpoints", trainer)) as saver:
-        saver.save(1, state._replace(params=params), [], drop_old=False)
+        saver.save(1, state._replace(params=params), [])
     sizes = [4 * weight.size / 1e6 for weight in jax.tree.leaves(trainer.model.abstract_params)]
     return sum(sizes), max(sizes)
 

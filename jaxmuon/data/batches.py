@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import grain
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jaxmuon.data.corpus import Corpus
 
@@ -73,15 +73,39 @@ def read_ahead(batches: grain.MapDataset[Samples], start: int, stop: int) -> Ite
     return batches.slice(slice(start, stop)).to_iter_dataset(_READ_AHEAD)
 
 
-def evenly_spaced_batches(sources: Sequence[Source], size: int, most: int, rows: OwnRows = _ALL) -> list[Samples]:
-    """Up to `most` full batches, shared out by weight and evenly spaced within each source."""
-    if not (total := sum(len(source.numbers) for source in sources)):
-        return []
-    count = size * min(max(total // size, 1), most)
-    edges = np.cumsum([0, *(source.weight for source in sources)])
-    shares = np.diff(np.round(count * edges / edges[-1]).astype(int))
-    picks = [(n, i * len(sources[n].numbers) // share) for n, share in enumerate(shares) for i in range(share)]
-    return [_read(sources, batch[rows]) for batch in np.reshape(picks, (-1, size, 2))]
+class WeightedBatch(NamedTuple):
+    """`weights` are for all the rows of a batch, of which `samples` may be only this process's."""
+
+    samples: Samples
+    weights: Float[np.ndarray, " _rows"]
+
+
+def held_out_batches(sources: Sequence[Source], size: int, most: int, rows: OwnRows = _ALL) -> list[WeightedBatch]:
+    """Every sample once, or if `most` batches cannot hold them, samples that are evenly spaced within each source.
+
+    The weights add up to 1, and those of a source to its share of the mix. Rows that fill the last batch have none.
+    """
+    sources = [source for source in sources if source.numbers]
+    counts, total_weight = _share_out(size * most, sources), sum(source.weight for source in sources)
+    picks, weights = [], []
+    for n, (source, count) in enumerate(zip(sources, counts, strict=True)):
+        picks += [(n, i * len(source.numbers) // count) for i in range(count)]
+        weights += [source.weight / total_weight / count] * count
+    padding = -len(picks) % size
+    picks, weights = picks + picks[:1] * padding, weights + [0.0] * padding
+    batches = zip(np.reshape(picks, (-1, size, 2)), np.reshape(weights, (-1, size)), strict=True)
+    return [WeightedBatch(_read(sources, batch[rows]), own_weights) for batch, own_weights in batches]
+
+
+def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
+    """By weight, but at least one each. What a small source cannot use goes to the others."""
+    counts = [0] * len(sources)
+    scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n].numbers) / sources[n].weight)
+    for place, n in enumerate(scarcest_first):
+        share = sources[n].weight / sum(sources[other].weight for other in scarcest_first[place:])
+        counts[n] = min(max(round(share * samples), 1), len(sources[n].numbers))
+        samples -= counts[n]
+    return counts
 
 
 def _read(sources: Sequence[Source], picks: Int[np.ndarray, "rows 2"]) -> Samples:

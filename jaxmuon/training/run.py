@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 
-from jaxmuon.data import Samples, describe_ending, evenly_spaced_batches, read_ahead, shuffled_batches
-from jaxmuon.models.hf import PretrainedWeights
+from jaxmuon.data import Samples, describe_ending, held_out_batches, read_ahead, shuffled_batches
+from jaxmuon.models.hf import PretrainedWeights, companion_files
 from jaxmuon.training.agreement import (
     check_same,
     check_same_folder,
@@ -23,17 +23,19 @@ from jaxmuon.training.agreement import (
 from jaxmuon.training.checkpoint.manifest import changed_settings, check_data, check_settings, check_storable
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.save import Saver
-from jaxmuon.training.checkpoint.storage import saved_steps
+from jaxmuon.training.checkpoint.storage import check_path, remove_unfinished, saved_steps
 from jaxmuon.training.checks import check_kernels, without_failed
 from jaxmuon.training.config.files import ConfigSource, load_config
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.health import GoodStep, diverged, has_overflowed, latest_good, ruined
 from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, is_main_process, own_rows
 from jaxmuon.training.planning.limits import check_fits
+from jaxmuon.training.program_cache import caching_programs
 from jaxmuon.training.reporting.log import StepCallback, log, logging_to_console
-from jaxmuon.training.reporting.records import report_steps
-from jaxmuon.training.running import RunningSteps, diverged
+from jaxmuon.training.reporting.records import profiling, report_steps
+from jaxmuon.training.running import RunningSteps
 from jaxmuon.training.signals import GuardedCallback, deferred_signals
 from jaxmuon.training.state import TrainState
 from jaxmuon.training.step import Trainer
@@ -85,6 +87,7 @@ def open_run(config: Config, processes: int | None = 1) -> Iterator["Run"]:
     with logging_to_console(), contextlib.ExitStack() as claim:
         with failing_together():
             mesh, folder = build_mesh(config, processes), RunFolder(config.output_dir)
+            check_path(folder.path)
             if is_main_process():
                 claim.enter_context(folder.claimed())
         yield Run(config, mesh, folder)
@@ -103,6 +106,8 @@ class Run:
         with failing_together():
             self._saved = SavedStep(steps[self._done]) if steps else None
             self._open_model(mesh)
+        last_good = self._saved and self._saved.manifest.last_good
+        self._last_good = GoodStep(**last_good) if last_good else None
         with main_process_first(folder.path):  # It tokenises for all.
             self._data = Dataset(config, folder, self._saved.manifest if self._saved else None)
         check_same(self._data.summary(), "Give every process the same data.path, with the same files in it.")
@@ -111,7 +116,8 @@ class Run:
             if self._saved:
                 check_data(self._saved.manifest, self._data.identity, folder.path)
             self._batches = shuffled_batches(self._data.training, config.batch.size, config.seed, rows)
-            self._held_out = evenly_spaced_batches(self._data.held_out, config.batch.size, config.eval.batches, rows)
+            self._held_out = held_out_batches(self._data.held_out, config.batch.size, config.eval.batches, rows)
+        self._held_out_tokens = config.data.seq_len * sum(int(np.count_nonzero(x.weights)) for x in self._held_out)
 
     def _open_model(self, mesh: jax.sharding.Mesh) -> None:
         config, folder, saved = self._config, self._folder, self._saved
@@ -125,25 +131,19 @@ class Run:
         check_fits(self._trainer)
         name = None if saved else config.model.pretrained
         self._pretrained = PretrainedWeights(name, config.model) if name else None
+        self._model_files = companion_files(name, config.model.revision) if name else {}
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
         """Trains to the last step, from the latest checkpoint. Returns the signal that stopped it, or 0."""
         config, folder = self._config, self._folder
-        if self._done == config.steps:
-            log.info(f"{folder.path} has already done its {config.steps} steps.")
-            log.info("Raise steps to go on, or set output_dir to a new folder to start again.")
+        if self._saved and self._done == config.steps:
+            self._report_done(self._saved)
             return 0
         self._introduce()
         if is_main_process():
-            folder.describe_run(self._to_record, self._data.tokenizer.files if self._data.tokenizer else {})
-            if not self._done and folder.metrics.exists():
-                log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
-            self._data.drop_unused_tokens()
+            self._prepare_folder()
         callback = GuardedCallback(on_step)
-        # On the CPU only process 0 ever finds its programs in a cache, and on jax 0.12 one that it loads can deadlock
-        # with the one that the others compile.
-        is_cpu_cluster = jax.process_count() > 1 and jax.default_backend() == "cpu"
-        with _caching_nothing() if is_cpu_cluster else _caching_programs(folder.compiled):
+        with caching_programs(folder.compiled):
             last, stop = self._loop(profile, callback)
         if callback.error:
             log.warning(f"on_step raised an error: saved step {last['step']}. The same call resumes.")
@@ -153,10 +153,31 @@ class Run:
             return stop
         if self._held_out:
             log.info(
-                f"Held-out loss {last['eval_loss']:.3f} nats; token frequencies alone give {self._data.entropy:.3f}."
+                f"Held-out loss {last['eval_loss']:.3f} nats over {self._held_out_tokens:,} tokens; token frequencies "
+                f"alone give {self._data.entropy:.3f}."
             )
         log.info(f"The config, metrics and checkpoints are in {folder.path}.")
         return 0
+
+    def _report_done(self, saved: SavedStep) -> None:
+        """Only once its checkpoint has been read, so that exit status 0 always means a model that can be used."""
+        self._restore(saved)
+        if saved.manifest.ruined:
+            raise ruined(saved.step)
+        if is_main_process():
+            remove_unfinished(self._folder.checkpoints)
+        log.info(f"{self._folder.path} has already done its {saved.step} steps.")
+        log.info("Raise steps to go on, or set output_dir to a new folder to start again.")
+
+    def _prepare_folder(self) -> None:
+        folder, tokenizer = self._folder, self._data.tokenizer
+        folder.describe_run(self._to_record)
+        folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
+        if not self._saved:
+            folder.keep_files(folder.model_files, self._model_files)
+            if folder.metrics.exists():
+                log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
+        self._data.drop_unused_tokens()
 
     def _check_kernels(self) -> None:
         outcomes = list(check_kernels(self._trainer))
@@ -173,58 +194,84 @@ class Run:
         The host starts a step before it reads the metrics of the one before, so that the devices do not wait for it.
         A step consumes its state, so the host catches up wherever it needs one: to evaluate, to save or to stop.
         """
-        config, done, before = self._config, self._done, {}
+        config, done = self._config, self._done
         train_step, state = self._compile_and_start()
-        if self._pretrained and self._held_out:
-            before["initial_eval_loss"] = self._held_out_loss(state)
-            log.info(f"Held-out loss before training {before['initial_eval_loss']:.3f} nats.")
+        first_metrics = self._assess_start(state)
         with (
             deferred_signals(on_step) as pending_signal,
             contextlib.closing(Saver(self._folder.checkpoints, self._trainer)) as saver,
             report_steps(self._folder, done, config.steps, on_step) as records,
             contextlib.ExitStack() as profiler,
         ):
-            steps, metrics, is_due = RunningSteps(self._trainer, records.add, before), {}, False
+            steps, metrics, is_due = RunningSteps(self._trainer, records.add, first_metrics), {}, False
             for step, rows in enumerate(read_ahead(self._batches, done, config.steps), done + 1):
                 if profile and step == min(done + _PROFILED[0], config.steps):
                     steps.finish()
-                    profiler.enter_context(jax.profiler.trace(self._folder.tensorboard))
+                    profiler.enter_context(profiling(self._folder.tensorboard))
                 state = steps.start(step, train_step, state, self._place(rows))
                 is_last, stop = step == config.steps, pending_signal()
                 is_due = is_due or step % config.checkpoint.every == 0
                 evaluates = bool(self._held_out) and (is_last or step % config.eval.every == 0)
                 ends_profile = profile and step == done + _PROFILED[-1]
                 if is_last or stop or is_due or evaluates or ends_profile:
-                    metrics = steps.finish(functools.partial(self._held_out_loss, state) if evaluates else None)
+                    metrics = steps.finish(functools.partial(self._evaluate, state) if evaluates else None)
                 if ends_profile:
                     profiler.close()
                 if is_last or stop or is_due:
                     records.sync()  # A run resumes after its checkpoint, so it would never write those steps again.
 
-                if is_last:
-                    is_good = not steps.skips and self._is_sound(state, rows)
-                    saver.save(step, state, self._data.after(step), drop_old=is_good)
-                    if not is_good:
-                        raise diverged(f"at the last step, so checkpoint {step} may be ruined")
-                elif stop:
-                    saver.save(step, state, self._data.after(step), drop_old=not steps.skips)
-                    return metrics, stop
-                elif is_due and not steps.skips and self._is_sound(state, rows):
-                    saver.save(step, state, self._data.after(step), drop_old=True)
+                if is_last or stop:
+                    self._save_at_end(saver, step, state, rows, was_skipped=bool(steps.skips))
+                    return metrics, 0 if is_last else stop
+                if is_due and has_overflowed(state):
+                    raise diverged(f"at step {step}, so the run stops")
+                if is_due and not steps.skips and self._judge(step, state, rows):
+                    saver.save(step, state, self._data.after(step), last_good=self._last_good)
                     is_due = False
                 saver.check()
         return metrics, 0
 
-    def _is_sound(self, state: TrainState, rows: Samples) -> bool:
-        """A finite step may still ruin the weights, which must not then push out the checkpoints from before it."""
-        return bool(np.isfinite(self._trainer.evaluate(state, self._place(rows))))
+    def _assess_start(self, state: TrainState) -> dict[str, float]:
+        """Returns the metrics from before the first step."""
+        if self._saved and (self._last_good is None or self._last_good.step != self._done):
+            self._judge(self._done, state, self._batches[self._done])
+        if not (self._pretrained and self._held_out):
+            return {}
+        loss = self._evaluate(state)["eval_loss"]
+        log.info(f"Held-out loss before training {loss:.3f} nats over {self._held_out_tokens:,} tokens.")
+        return {"initial_eval_loss": loss}
+
+    def _save_at_end(self, saver: Saver, step: int, state: TrainState, rows: Samples, was_skipped: bool) -> None:
+        """Saves any state. A signal leaves no time to compile the evaluation, so resuming judges that one."""
+        is_last = step == self._config.steps
+        is_ruined = was_skipped or has_overflowed(state) or (is_last and not self._judge(step, state, rows))
+        saver.save(step, state, self._data.after(step), ruined=is_ruined, last_good=self._last_good)
+        if is_ruined and is_last:
+            raise ruined(step)
+        if is_ruined:
+            log.warning(ruined(step))
+
+    def _judge(self, step: int, state: TrainState, rows: Samples) -> bool:
+        """Notes whether a state is good, and returns whether its loss is finite. A finite step may still ruin it."""
+        size = self._config.batch.size
+        loss = self._trainer.weighted_loss(state, [(self._place(rows), np.full(size, 1 / size))])
+        self._last_good = good = latest_good(self._last_good, step, loss)
+        if good and good.step != step and math.isfinite(loss):
+            log.warning(f"The loss has risen from {good.loss:.3f} to {loss:.3f}, so checkpoint {good.step} is kept.")
+        return math.isfinite(loss)
+
+    def _restore(self, saved: SavedStep) -> TrainState:
+        state = saved.restore(self._trainer)
+        if has_overflowed(state):
+            raise ruined(saved.step)
+        return state
 
     def _compile_and_start(self) -> tuple[jax.stages.Compiled, TrainState]:
         """The compiled step, and the state that it starts from."""
         self._check_kernels()  # While the devices' memory is still free.
         trainer = self._trainer
         if self._saved:
-            state = self._saved.restore(trainer)
+            state = self._restore(self._saved)
         elif self._pretrained:
             state = trainer.start(*pretrained_stacks(trainer.pipe, self._pretrained))
         else:
@@ -234,8 +281,9 @@ class Run:
                 return compiling.result(), init()
         return trainer.compile_step(), state
 
-    def _held_out_loss(self, state: TrainState) -> float:
-        return float(np.mean([float(self._trainer.evaluate(state, self._place(rows))) for rows in self._held_out]))
+    def _evaluate(self, state: TrainState) -> dict[str, float]:
+        batches = ((self._place(samples), weights) for samples, weights in self._held_out)
+        return {"eval_loss": self._trainer.weighted_loss(state, batches), "eval_tokens": self._held_out_tokens}
 
     def _place(self, rows: Samples) -> jax.Array:
         batch = self._trainer.abstract_batch
@@ -245,7 +293,10 @@ class Run:
         config, devices = self._config, self._trainer.mesh.devices
         count = self._trainer.model.parameter_count
         name = config.model.pretrained or config.model.model_type
+        name += f" at {config.model.revision}" if config.model.revision else ""
         log.info(f"Model    {name}, {count:,} parameters, {config.dtype}, {config.optimizer.name}")
+        for note in config.model.notes(config.loss):
+            log.warning(f"Note     {note}")
         mesh = " ".join(config.mesh.as_overrides())
         log.info(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
         for description in self._data.descriptions:
@@ -256,32 +307,7 @@ class Run:
             log.info(
                 f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}"
             )
+        if self._saved and self._saved.manifest.ruined:
+            log.warning(ruined(self._done))
         start = f"Resuming from step {self._done}" if self._done else "Starting"
         log.info(f"{start} in {self._folder.path}. Compiling...")
-
-
-@contextlib.contextmanager
-def _caching_nothing() -> Iterator[None]:
-    was_enabled = jax.config.values["jax_enable_compilation_cache"]
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    try:
-        yield
-    finally:
-        jax.config.update("jax_enable_compilation_cache", was_enabled)
-        compilation_cache.reset_cache()
-
-
-@contextlib.contextmanager
-def _caching_programs(folder: Path) -> Iterator[None]:
-    """Unless the user has a cache of their own. Whatever else the process compiles later stays out of this one."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        yield
-        return
-    compilation_cache.set_cache_dir(str(folder.absolute()))
-    compilation_cache.reset_cache()  # JAX may have compiled already, and so have settled on having none.
-    try:
-        yield
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
-        compilation_cache.reset_cache()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxmuon.training.health import diverged
 from jaxmuon.training.planning.targets import peak_flops
 from jaxmuon.training.reporting.log import StepCallback
 from jaxmuon.training.state import TrainState
@@ -48,7 +49,7 @@ class RunningSteps:
         self._running = _Running(step, started, outcome)
         return state
 
-    def finish(self, held_out_loss: Callable[[], float] | None = None) -> dict[str, float]:
+    def finish(self, evaluate: Callable[[], dict[str, float]] | None = None) -> dict[str, float]:
         """Waits for the running step, if there is one, and reports and returns its metrics."""
         if self._running is None:
             return {}
@@ -63,16 +64,9 @@ class RunningSteps:
         self.skips = self.skips + 1 if metrics["skipped"] else 0
         if not self.skips:
             del metrics["skipped"]
-        if held_out_loss:
-            metrics["eval_loss"] = held_out_loss()
+        if evaluate:
+            metrics |= evaluate()
         self._report(metrics | self._first_metrics if step == 1 else metrics)
         if self.skips == MOST_SKIPS:
             raise diverged(f"in {self.skips} steps in a row, up to step {step}, so the run stops")
         return metrics
-
-
-def diverged(when: str) -> FloatingPointError:
-    return FloatingPointError(
-        f"The loss or a gradient was not finite {when}. Earlier checkpoints are kept: to go back to one, move the "
-        "later ones away. A lower optimizer.learning_rate may help."
-    )

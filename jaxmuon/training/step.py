@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, Key, PyTree, Shaped
@@ -28,7 +29,7 @@ from jaxmuon.training.state import TrainState, with_shardings
 Metrics = dict[str, Shaped[Array, ""]]
 Samples = Int[Array, "batch seq_and_last_target"]
 _STEP_METRICS = {"loss", "grad_norm", "learning_rate", "skipped"}
-_RUN_METRICS = {"step", "eval_loss", "initial_eval_loss", "tokens_per_second", "mfu"}
+_RUN_METRICS = {"step", "eval_loss", "eval_tokens", "initial_eval_loss", "tokens_per_second", "mfu"}
 _SMALL_STEP = 10**9  # Parameters times tokens: about a third of a second on two cores.
 
 
@@ -157,8 +158,7 @@ class Trainer:
 
     def pipeline_arguments(self, state: TrainState, batch: Samples | Batch) -> dict[str, Any]:
         """What the pipeline's methods take: weights in the compute dtype, the batch, and a key for any dropout."""
-        if not isinstance(batch, Batch):
-            batch = Batch(batch[:, :-1], batch[:, 1:], jnp.ones_like(batch[:, 1:], jnp.float32))
+        batch = _as_batch(batch)
         batch = batch._replace(weights=with_mean_one(batch.weights))
         with model_code():
             inputs = batch.tokens, self.config.model.pipeline_batch(batch, self.config.loss)
@@ -166,7 +166,20 @@ class Trainer:
         key = jax.random.fold_in(self._key(), update_count(state.optimizer)) if self.model.is_random else None
         return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
 
-    def held_out_loss(self, state: TrainState, batch: Samples | Batch) -> Float[Array, ""]:
+    def weighted_loss(self, state: TrainState, batches: Iterable[tuple[Any, np.ndarray]]) -> float:
+        """The sum of each sample's next-token loss times its weight, over batches of samples and weights."""
+        total = 0.0
+        for samples, weights in batches:
+            relative = (weights / weights.max()).astype(np.float32)
+            total += float(weights.sum()) * float(self.evaluate(state, samples, relative))
+        return total
+
+    def held_out_loss(
+        self, state: TrainState, batch: Samples | Batch, row_weights: Float[Array, " batch"] | None = None
+    ) -> Float[Array, ""]:
+        batch = _as_batch(batch)
+        if row_weights is not None:
+            batch = batch._replace(weights=batch.weights * row_weights[:, None])
         with self.tracing():
             loss, stats = self.model.evaluation_pipe.evaluate(**self.pipeline_arguments(state, batch))
         return self._model_metrics(loss, stats)["lm_loss"]
@@ -220,3 +233,9 @@ class Trainer:
         with model_code():
             after = self.config.model.after_step(before, stats, self._microbatches, self.config.loss)
         return self.pipe.stack(before | after)
+
+
+def _as_batch(batch: Samples | Batch) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
+    return Batch(batch[:, :-1], batch[:, 1:], jnp.ones_like(batch[:, 1:], jnp.float32))

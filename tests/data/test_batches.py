@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxmuon.data.batches import evenly_spaced_batches, read_ahead, samples_drawn, shuffled_batches, split_samples
+from jaxmuon.data.batches import held_out_batches, read_ahead, samples_drawn, shuffled_batches, split_samples
 from jaxmuon.data.corpus import Corpus
 from jaxmuon.data.megatron import write_pair
 
@@ -41,19 +41,31 @@ def test_a_process_reads_its_own_rows_of_each_batch(samples):
     np.testing.assert_array_equal(own, whole[1::2])
 
 
+def held_out_rows(sources, size, most):
+    """The first token and the weight of each row."""
+    samples, weights = map(np.concatenate, zip(*held_out_batches(sources, size, most), strict=True))
+    return samples[:, 0], weights
+
+
 def test_held_out_batches_span_the_samples(samples):
-    training, held_out = samples
-    assert [batch[:, 0].tolist() for batch in evenly_spaced_batches([training], 2, most=2)] == [[0, 20], [40, 60]]
-    assert [batch[:, 0].tolist() for batch in evenly_spaced_batches([held_out], 6, most=9)] == [
-        [80, 80, 85, 90, 90, 95]
-    ]
+    starts, weights = held_out_rows([samples[0]], 2, most=2)
+    assert (starts.tolist(), weights.tolist()) == ([0, 20, 40, 60], [0.25] * 4)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 6])
+def test_each_held_out_sample_counts_once(samples, size):
+    starts, weights = held_out_rows([samples[1]], size, most=9)
+    assert (starts[weights > 0].tolist(), weights[weights > 0].tolist()) == ([80, 85, 90, 95], [0.25] * 4)
 
 
 def test_sources_mix_by_weight_and_not_by_size(corpus):
     small, large = split_samples(corpus(range(50)), 2, 0.5, 0.3), split_samples(corpus(range(1000, 1900)), 2, 0.5, 0.1)
     training, held_out = zip(small, large, strict=True)
-    for batches in (read_ahead(shuffled_batches(training, 8, 0), 0, 25), evenly_spaced_batches(held_out, 8, 25)):
-        assert np.mean(np.concatenate([*batches]) < 1000) == 0.75
+    assert np.mean(np.concatenate([*read_ahead(shuffled_batches(training, 8, 0), 0, 25)]) < 1000) == 0.75
+    for size, most, counted in [(8, 1, 8), (8, 25, 200), (8, 99, 12 + 224), (1, 1, 2)]:
+        starts, weights = held_out_rows(held_out, size, most)
+        assert len(set(starts[weights > 0])) == np.count_nonzero(weights) == counted
+        assert (weights[starts < 1000].sum(), weights.sum()) == pytest.approx((0.75, 1))
 
 
 def test_each_sources_place_is_the_number_of_samples_that_it_has_given(corpus):

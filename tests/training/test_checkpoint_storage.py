@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
-from jaxmuon.training import export
+from jaxmuon.training import export, train
 from jaxmuon.training.checkpoint import save, storage, stored_stack
 from jaxmuon.training.checkpoint.checksums import checksums, host_checksum
 from jaxmuon.training.checkpoint.restore import SavedStep
@@ -54,7 +55,7 @@ def save_steps(run, *steps, layout=("mesh.stage=2",)):
     )
     with contextlib.closing(save.Saver(run / "checkpoints", trainer)) as saver:
         for step in steps:
-            saver.save(step, state, [], drop_old=True)
+            saver.save(step, state, [])
 
 
 def assert_restores(checkpoint, *layout, saved_as=("mesh.stage=2",)):
@@ -228,6 +229,46 @@ def test_a_half_dropped_checkpoint_is_not_taken_for_whole(run, tmp_path):
     with mock.patch("shutil.rmtree", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         storage.drop_all_but_latest(tmp_path, 1)
     assert saved_steps(tmp_path).keys() == {2}
+
+
+def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
+    folder, weights = tmp_path / "run" / "checkpoints", SavedStep.weights
+    shutil.copytree(run / "checkpoints", folder)
+
+    def while_the_run_goes_on(saved):
+        shutil.copytree(folder / "1", folder / "2")
+        storage.drop_all_but_latest(folder, 1)
+        yield from weights(saved)
+
+    monkeypatch.setattr(SavedStep, "weights", while_the_run_goes_on)
+    export(folder.parent, tmp_path / "out")
+    assert saved_steps(folder).keys() == {1, 2}
+    monkeypatch.setattr(storage.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "No locks")))
+    shutil.rmtree(folder / "2")
+    with pytest.raises(OSError, match="The run dropped checkpoint 1 while it was read"):
+        export(folder.parent, tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["a\\b", "lr[1]", "logs:", "a.__lock", "caf\udce9"], ids=ascii)
+def test_a_folder_that_orbax_misreads_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="Orbax cannot keep checkpoints in"):
+        train({"extends": "glm5-tiny", "output_dir": str(tmp_path / name)})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_save_that_loses_its_arrays_fails_and_drops_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_MISREAD_IN_PATHS", re.compile("^$"))  # As for a name that we do not know of.
+    folder = shutil.copytree(run, tmp_path / "lr[1]")
+    with pytest.raises(OSError, match=r"Saving step 2 .* failed"):
+        save_steps(folder, 2)
+    assert saved_steps(folder / "checkpoints").keys() == {1}
+
+
+def test_other_odd_folders_work(tmp_path):
+    (tmp_path / "far" / "away").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "away")
+    save_steps(folder := tmp_path / "link" / ".." / "é 50%20 #1?*|[", 1)
+    assert_restores(folder / "checkpoints" / "1", "mesh.stage=2")
 
 
 def one_of_two_processes(number, port, run):

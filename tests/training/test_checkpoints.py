@@ -5,7 +5,6 @@ import shutil
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from runs import DATA, assert_same_course, read_metrics
 
@@ -30,20 +29,6 @@ def test_a_stored_run_opens_and_continues(version, tmp_path, monkeypatch):
 @pytest.fixture
 def checkpoint(tmp_path):
     return shutil.copytree(DATA / "run-v2" / "checkpoints" / "2", tmp_path / "2")
-
-
-@pytest.mark.slow
-def test_a_flipped_bit_is_noticed_or_changes_nothing(checkpoint):
-    expected, refusals = dict(SavedStep(checkpoint).weights()), []
-    data = max((path for path in checkpoint.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    whole = data.read_bytes()
-    for place in np.linspace(0, len(whole) - 1, 12, dtype=int):
-        data.write_bytes(whole[:place] + bytes([whole[place] ^ 0x40]) + whole[place + 1 :])
-        try:
-            np.testing.assert_equal(dict(SavedStep(checkpoint).weights()), expected)
-        except OSError as error:
-            refusals.append(str(error))
-    assert any("does not match its checksum" in refusal for refusal in refusals)
 
 
 @pytest.mark.parametrize(

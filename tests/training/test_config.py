@@ -6,11 +6,13 @@ import pytest
 from ruamel.yaml import YAML
 
 from jaxmuon.models import family
-from jaxmuon.training.config.files import dotted, load_config, save_config
+from jaxmuon.training.config.files import dotted, load_config
+from jaxmuon.training.config.saved import save_config
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import abstract_mesh, build_mesh, for_devices
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")
+ALIASES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 
 
 def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
@@ -55,12 +57,25 @@ def test_a_saved_config_loads_as_it_was(tmp_path):
         ("steps: 1", "model is missing.*extends: glm5-tiny"),
         ("extends: glm5-tiny\nbatch: 4", "batch is 4, but should hold settings.*batch.size=16"),
         pytest.param("#" * 100_000, "larger than", id="huge"),
+        pytest.param(ALIASES, "aliases that stand for more than", id="aliases"),
+        pytest.param(ALIASES.replace("[", "{<<: [").replace("]", "]}"), "aliases that stand for", id="merges"),
+        pytest.param("steps: " + "[" * 40 + "]" * 40, "nested more than 32 deep", id="deep"),
+        ("steps: &a [*a]", "nested more than 32 deep"),
+        ("steps: !!bool 3", "not valid YAML"),
+        ("extends: glm5-tiny\noptimizer: {warmup_steps: 3000000000}", "should be less than 2147483648"),
+        ("extends: glm5-tiny\nmesh: {data: 1000000000000}", "mesh.data is 1000000000000"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         load_config(str(tmp_path / "run.yaml"))
+
+
+def test_a_loop_of_links_is_no_config(tmp_path):
+    (tmp_path / "run.yaml").symlink_to("run.yaml")
+    with pytest.raises(ValueError, match="neither a file nor a recipe"):
+        load_config(tmp_path / "run.yaml")
 
 
 @pytest.mark.parametrize(("devices", "stages"), [(1, 1), (4, 2)])

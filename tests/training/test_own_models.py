@@ -17,7 +17,8 @@ from jaxmuon.cli import main
 from jaxmuon.models import ModelConfig, PipelineLayer, declare, load_pretrained, register
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training import export, step, train
-from jaxmuon.training.config.files import load_config, save_config
+from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.saved import save_config
 from jaxmuon.training.mesh import build_mesh
 
 

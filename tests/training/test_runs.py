@@ -9,9 +9,10 @@ from pathlib import Path
 import chex
 import filelock
 import numpy as np
+import optax
 import pytest
 from flax import nnx
-from runs import DATA, assert_same_course, read_metrics, saved_steps, saved_weights, train
+from runs import DATA, assert_same_course, read_metrics, saved_weights, train
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxmuon.cli import main
@@ -22,7 +23,8 @@ from jaxmuon.models import load_pretrained
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.save import Saver
-from jaxmuon.training.config.files import load_config, save_config
+from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.saved import save_config
 from jaxmuon.training.reporting.plotting import read_metrics as read_for_plot
 
 
@@ -75,6 +77,17 @@ def test_metrics_have_one_line_a_step(finished):
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
 
 
+def test_the_held_out_loss_is_the_mean_over_its_samples(finished):
+    text = np.frombuffer((DATA / "README.md").read_bytes(), np.uint8).astype(int)
+    rows = np.lib.stride_tricks.sliding_window_view(text, 17)[::16]
+    rows = rows[-round(0.05 * len(rows)) :]
+    logits = nnx.jit(lambda model: model(rows[:, :-1]))(load_pretrained(DATA / "llama"))
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+    lines = read_metrics(finished)
+    assert lines[0]["initial_eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert lines[-1]["eval_tokens"] == 16 * len(rows)
+
+
 def test_metrics_reach_a_mounted_bucket_before_their_checkpoint(finished, uploads):
     assert {step: files["metrics"].count(b"\n") for step, files in uploads.items()} == {2: 2, 4: 4, 6: 6}
     assert 0 < len(uploads[2]["events"]) < len(uploads[6]["events"])
@@ -121,22 +134,11 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
     with monkeypatch.context() as patch:
         for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
             patch.setattr(name, no_space)
-        patch.setattr("jaxmuon.training.folder.RunFolder.describe_run", lambda *_: None)
+        patch.setattr("jaxmuon.training.run.Run._prepare_folder", lambda *_: None)
         with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
             train(killed, "checkpoint.keep=1")
-    assert saved_steps(killed) == [2]
+    assert [path.name for path in (killed / "checkpoints").iterdir()] == ["2"]
     chex.assert_trees_all_equal(saved_weights(killed, 2), saved_weights(finished, 2))
-
-
-@pytest.mark.slow
-def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoints(killed, capsys):
-    ruinous = "optimizer.learning_rate=1e38 optimizer.weight_decay=1e38"
-    with pytest.raises(SystemExit, match="not finite in 5 steps in a row, up to step 8"):
-        train(killed, *f"{ruinous} steps=20 checkpoint.every=1 checkpoint.keep=1".split())
-    lines = read_metrics(killed)
-    assert [(line["loss"], line["skipped"]) for line in lines[3:]] == [(None, True)] * 5
-    assert saved_steps(killed) == [2]
-    assert capsys.readouterr().out.count("skipped") == 5
 
 
 @pytest.mark.parametrize(
@@ -154,13 +156,6 @@ def test_resuming_as_another_run_is_refused(finished, override, message, no_comp
     with pytest.raises(SystemExit, match=message):
         train(finished, override)
     assert ((finished / "config.yaml").read_text(), read_metrics(finished)) == before
-
-
-@pytest.mark.slow
-def test_a_run_that_ends_ruined_says_so_and_drops_no_checkpoint(killed):
-    with pytest.raises(SystemExit, match="checkpoint 6 may be ruined"):
-        train(killed, "optimizer.learning_rate=1e38", "optimizer.weight_decay=1e38", "checkpoint.keep=1")
-    assert saved_steps(killed) == [2, 6]
 
 
 def test_a_folder_that_was_there_survives_a_refusal(tmp_path):
@@ -182,6 +177,43 @@ def test_a_run_that_was_given_a_url_still_opens(finished, tmp_path, monkeypatch,
     assert "already done" in capsys.readouterr().out
     manifest = SavedStep(moved / "checkpoints" / "6").manifest
     assert manifest._replace(config=config.model_dump(mode="json")).stored_config() == config
+
+
+def test_a_moved_run_is_found_by_its_own_config(finished, tmp_path):
+    config = shutil.copytree(finished, tmp_path / "moved") / "config.yaml"
+    (tmp_path / "longer.yaml").write_text("extends: moved/config.yaml\nsteps: 9")
+    assert load_config(config).output_dir == load_config(tmp_path / "longer.yaml").output_dir == str(config.parent)
+    assert load_config(config, ["output_dir=other"]).output_dir == "other"
+    assert load_config(shutil.copy(config, tmp_path)).output_dir == str(finished)
+    save_config(load_config(config, ["output_dir=edited"]), config)
+    assert load_config(config).output_dir == "edited"
+
+
+def test_a_resumed_run_needs_nothing_from_the_hub(finished, tmp_path, monkeypatch):
+    snapshots = {name: shutil.copytree(DATA / "llama", tmp_path / (name * 40)) for name in "ab"}
+    edited = json.loads((DATA / "llama" / "config.json").read_text()) | {"rms_norm_eps": 0.5}
+    (snapshots["b"] / "config.json").write_text(json.dumps(edited))
+    folder = shutil.copytree(finished, tmp_path / "run")
+
+    def model(latest, *overrides):
+        monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshots[latest]))
+        return load_config("glm5-tiny", ["model.pretrained=lab/model", f"output_dir={folder}", *overrides])
+
+    save_config(begun := model("a", "model.revision=main"), folder / "config.yaml")
+    assert begun.model.revision == "a" * 40
+    assert model("b") == model("b", "model.revision=main") == begun
+    assert model("b", f"model.revision={'b' * 40}").model.revision == "b" * 40  # Which resuming then refuses.
+    assert model("b", "output_dir=new").model.rms_norm_eps == 0.5
+
+
+def test_a_recipes_later_choice_does_not_change_a_run_under_way(tmp_path):
+    folder = shutil.copytree(DATA / "run-v1", tmp_path / "run")
+
+    def mtp_input(*overrides):
+        return load_config("glm5-744b-muon", overrides).loss.mtp_input
+
+    assert (mtp_input(), mtp_input(f"output_dir={folder}")) == ("after_norm", "before_norm")
+    assert mtp_input(f"output_dir={folder}", "loss.mtp_input=after_norm") == "after_norm"
 
 
 def test_a_live_run_keeps_its_folder(killed, no_compiling):

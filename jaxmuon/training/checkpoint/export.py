@@ -1,30 +1,37 @@
 """A run's checkpoint as a Hugging Face folder."""
 
+import contextlib
 import os
-import shutil
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from flax import nnx
+
 from jaxmuon.data import load_tokenizer, refuse_url
+from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
 from jaxmuon.models.weights import dtype_of, variables_by_path
 from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.checkpoint.storage import saved_steps
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.checkpoint.storage import holding, saved_steps
+from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.reporting.log import log, logging_to_console
+
+_ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
+_LARGEST_SOUND = float(np.sqrt(np.finfo(np.float32).max))
 
 
 def export(
     run: str | os.PathLike[str], out: str | os.PathLike[str], *, dtype: str = "float32", step: int | None = None
 ) -> None:
-    """Writes a run's model and tokenizer as a Hugging Face folder, as `jaxmuon export` does.
+    """Writes a run's model and tokenizer as a Hugging Face folder, as `jaxmuon export` does. The run may be live.
 
     Args:
         run: The run's `output_dir`.
         out: A new or empty folder.
         dtype: `"float32"` or `"bfloat16"`. Weights that are declared float32 stay so.
-        step: An earlier checkpoint than the latest.
+        step: Which checkpoint, even a ruined one. By default the latest, which is refused if it is ruined.
 
     Example:
         >>> from jaxmuon.training import export
@@ -35,32 +42,75 @@ def export(
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32' or 'bfloat16'.")
     refuse_url("The run's folder", os.fspath(run))
     refuse_url("The export's folder", os.fspath(out))
-    folder, out = RunFolder(Path(run)), Path(out).expanduser()
+    folder, out = RunFolder(Path(run)), Path(os.path.expanduser(out))
+    with _held_checkpoint(folder, step) as saved:
+        if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
+            raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")
+        _write(saved, folder, out, dtype, refuse_ruined=step is None)
+    missing = "" if files_in(folder.tokenizer) else " It has no tokenizer, as the run's data.tokenizer named none."
+    with logging_to_console():
+        log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
+
+
+@contextlib.contextmanager
+def _held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
+    for _ in range(_ATTEMPTS):
+        steps = saved_steps(folder.checkpoints)
+        if (chosen := max(steps, default=0) if step is None else step) not in steps:
+            continue
+        with holding(steps[chosen]):
+            if chosen not in saved_steps(folder.checkpoints):
+                continue
+            try:
+                yield SavedStep(steps[chosen])
+            except OSError:
+                if chosen in saved_steps(folder.checkpoints):
+                    raise
+                raise OSError(
+                    f"The run dropped checkpoint {chosen} while it was read, as this file system's locks do not reach "
+                    "it. Export on the run's first host, or raise checkpoint.keep."
+                ) from None
+            return
     if not (steps := saved_steps(folder.checkpoints)):
-        raise ValueError(f"{run} has no checkpoint. Name a run's output_dir.")
-    if step not in (None, *steps):
-        raise ValueError(f"{run} has no checkpoint of step {step}, only of {', '.join(map(str, sorted(steps)))}.")
-    saved = SavedStep(steps[step or max(steps)])
-    model = saved.manifest.stored_config().model
-    has_tokenizer = any(folder.tokenizer.glob("*"))
-    lacks_end = model.model_dump(include={"eos_token_id"}) == {"eos_token_id": None}
-    if lacks_end and has_tokenizer and (end := load_tokenizer(str(folder.tokenizer)).end):
-        model = model.model_copy(update={"eos_token_id": end[-1]})  # Or generation would never stop.
-    if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
-        raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")
-    out.mkdir(parents=True, exist_ok=True)
+        raise ValueError(f"{folder.path} has no checkpoint. Name a run's output_dir.")
+    raise ValueError(f"{folder.path} has no checkpoint of step {step}, only of {', '.join(map(str, sorted(steps)))}.")
+
+
+def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:
+    model = _with_end_token(saved.manifest.stored_config().model, folder)
     variables = variables_by_path(abstract_model(model))
     if changed := variables.keys() ^ saved.manifest.places.keys():
         raise ValueError(
             f"{min(changed)} is not in both {saved.path} and the model. Undo the change to the model's code."
         )
     dtypes = {path: dtype_of(variable, dtype) for path, variable in variables.items()}
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
-        write_model(model, saved.weights(), dtypes, dtype, Path(scratch), SHARD_BYTES)
-        for path in folder.tokenizer.glob("*"):
-            shutil.copy(path, scratch)
-        for path in Path(scratch).iterdir():
-            path.replace(out / path.name)
-    missing = "" if has_tokenizer else " It has no tokenizer, as the run's data.tokenizer named none."
-    with logging_to_console():
-        log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
+    params = {path for path, variable in variables.items() if isinstance(variable, nnx.Param)}
+    weights = _unless_ruined(saved, params) if refuse_ruined else saved.weights()
+    kept = files_in(folder.tokenizer) | files_in(folder.model_files)
+    write_model(model, weights, dtypes, dtype, out, SHARD_BYTES, {name: x.read_bytes() for name, x in kept.items()})
+
+
+def _with_end_token(model: ModelConfig, folder: RunFolder) -> ModelConfig:
+    """Or generation would never stop."""
+    lacks_end = model.model_dump(include={"eos_token_id"}) == {"eos_token_id": None}
+    if lacks_end and files_in(folder.tokenizer) and (end := load_tokenizer(str(folder.tokenizer)).end):
+        return model.model_copy(update={"eos_token_id": end[-1]})
+    return model
+
+
+def _unless_ruined(saved: SavedStep, params: set[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Looks at the weights too, since the manifests of version 1 do not say. Damage is named first."""
+    refusal = ValueError(
+        f"{saved.path} may be ruined, as a loss, a gradient or a weight was not finite. Choose a checkpoint with "
+        f"--step: an earlier one, or {saved.step} to export this one all the same."
+    )
+    if saved.manifest.ruined:
+        raise refusal
+    is_sound = True
+    for path, weight in saved.weights():
+        if path in params and not -_LARGEST_SOUND < weight.min(initial=0) <= weight.max(initial=0) < _LARGEST_SOUND:
+            is_sound = False
+        yield path, weight
+        del weight  # Before the next is read.
+    if not is_sound:
+        raise refusal

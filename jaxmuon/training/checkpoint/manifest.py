@@ -17,7 +17,7 @@ NEW_FOLDER = "or set output_dir to a new folder."
 
 
 class Manifest(NamedTuple):
-    """docs/checkpoints.md describes the fields. Version 1 has no `checksums`."""
+    """docs/checkpoints.md describes the fields. Version 1 has none of those with defaults."""
 
     format_version: int
     config: dict[str, Any]
@@ -26,6 +26,8 @@ class Manifest(NamedTuple):
     updates: int
     moments_since: dict[str, int]
     checksums: dict[str, dict[str, int]] | None = None
+    ruined: bool = False
+    last_good: dict[str, Any] | None = None
 
     def stored_config(self) -> Config:
         """Keys that have been renamed since get their new names, and those added since get their defaults."""

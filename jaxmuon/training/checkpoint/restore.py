@@ -14,8 +14,9 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.optim import map_with_path
 from jaxmuon.training.checkpoint.checksums import MODULUS, checksums, host_checksum, slot_checksums
+from jaxmuon.training.checkpoint.failures import one_line, without_orbax_logs
 from jaxmuon.training.checkpoint.manifest import NEW_FOLDER, damaged, read_manifest
-from jaxmuon.training.checkpoint.storage import wait_for_all_processes
+from jaxmuon.training.checkpoint.storage import check_path, storage_path, wait_for_all_processes
 from jaxmuon.training.checkpoint.stored_stack import Slot, StoredStack
 from jaxmuon.training.state import (
     MODEL_PARTS,
@@ -40,7 +41,7 @@ class SavedStep:
     """One finished checkpoint. Reading it changes nothing, so a live run's may be read too."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.step = path.absolute(), int(path.name)
+        self.path, self.step = storage_path(path), int(path.name)
         with self._reading():
             metadata: Any = ocp.metadata(str(self.path))
         self.manifest = read_manifest(metadata.custom_metadata, self.path)
@@ -53,6 +54,7 @@ class SavedStep:
             self._stored = {current.get(part, part): stacks for part, stacks in self._stored.items()}
             self._stored[UNSTACKED] = {_V1_COUNT: jax.ShapeDtypeStruct((), np.int32)}
         elif _names(self._stored) != _names(self.manifest.checksums or {}):
+            check_path(self.path)
             raise damaged(self.path, "It does not have the arrays that its manifest lists.")
 
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -206,13 +208,11 @@ class SavedStep:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            yield
+            with without_orbax_logs():
+                yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
+            check_path(self.path)
             raise damaged(self.path, one_line(error)) from None
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def _slot(place: Place) -> Slot:

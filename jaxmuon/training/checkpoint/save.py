@@ -12,9 +12,11 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
+from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
 from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, Manifest
-from jaxmuon.training.checkpoint.restore import one_line
+from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.stored_stack import CHUNK_BYTES
+from jaxmuon.training.health import GoodStep
 from jaxmuon.training.mesh import is_main_process
 from jaxmuon.training.optimizer import update_count
 from jaxmuon.training.state import TrainState, leading_axes, to_parts
@@ -33,14 +35,25 @@ class Saver:
             storage.remove_unfinished(folder)
         storage.wait_for_all_processes("cleared")
         self._checkpointer = ocp.training.Checkpointer(
-            str(folder.absolute()),
+            str(storage.storage_path(folder)),
             context=_context(folder, trainer),
             # We drop old checkpoints ourselves. Orbax allows five minutes for it, and deletes in any order.
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),  # pyright: ignore[reportArgumentType]
             lightweight_initialize=True,
         )
+        self._quiet = contextlib.ExitStack()
+        self._quiet.enter_context(without_orbax_logs())
 
-    def save(self, step: int, state: TrainState, data: list[dict[str, Any]], *, drop_old: bool) -> None:
+    def save(
+        self,
+        step: int,
+        state: TrainState,
+        data: list[dict[str, Any]],
+        *,
+        ruined: bool = False,
+        last_good: GoodStep | None = None,
+    ) -> None:
+        """A `ruined` state pushes out no checkpoint, and no state pushes out the `last_good` one."""
         self.wait()
         trainer, parts = self._trainer, to_parts(state)
         manifest = Manifest(
@@ -51,13 +64,15 @@ class Saver:
             updates=int(update_count(state.optimizer)),
             moments_since=trainer.moments_since,
             checksums=checksums(parts),
+            ruined=ruined,
+            last_good=last_good._asdict() if last_good else None,
         )
         with self._saving(step):
             if is_main_process():
                 storage.marker(self._folder, step).touch()
             # Without `force`, Orbax may decide to skip a save.
             response = self._checkpointer.save_async(step, parts, force=True, custom_metadata=manifest.to_json())
-        self._pending = self._background.submit(self._finish, step, response, drop_old)
+        self._pending = self._background.submit(self._finish, step, response, manifest)
 
     def check(self) -> None:
         """Raises if a save has failed, without waiting for one."""
@@ -74,25 +89,38 @@ class Saver:
             self.wait()
         finally:
             self._background.shutdown(wait=False)
-            with contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
+            with self._quiet, contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
                 self._checkpointer.close()
+            if is_main_process():
+                with contextlib.suppress(OSError):  # A failed save's files may be what fills the disk.
+                    storage.remove_unfinished(self._folder)
 
-    def _finish(self, step: int, response: Any, drop_old: bool) -> None:
+    def _finish(self, step: int, response: Any, manifest: Manifest) -> None:
         with self._saving(step):
             response.result()
             try:
                 if is_main_process():
-                    storage.marker(self._folder, step).unlink()
-                if drop_old and is_main_process():
-                    storage.drop_all_but_latest(self._folder, self._trainer.config.checkpoint.keep)
+                    self._take_up(step, manifest)
             finally:
                 storage.wait_for_all_processes(f"saved {step}")  # Or the others could exit while this one deletes.
+
+    def _take_up(self, step: int, manifest: Manifest) -> None:
+        try:
+            SavedStep(self._folder / str(step))
+        except OSError:  # Orbax can finish a save that has lost its arrays.
+            storage.uncommit(self._folder, step)
+            raise OSError("What was written does not open.") from None
+        storage.marker(self._folder, step).unlink()
+        if not manifest.ruined:
+            spare = manifest.last_good["step"] if manifest.last_good else None
+            storage.drop_all_but_latest(self._folder, self._trainer.config.checkpoint.keep, spare)
 
     @contextlib.contextmanager
     def _saving(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            wait_for_orbax_threads()
             raise OSError(
                 f"Saving step {step} in {self._folder} failed. Earlier checkpoints are whole, and the same command "
                 f"resumes from the latest. {one_line(error)}"

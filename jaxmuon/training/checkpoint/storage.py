@@ -1,7 +1,11 @@
 """Which checkpoints in a folder are whole, how they become so, and how long that may take."""
 
+import contextlib
+import fcntl
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from orbax.checkpoint import multihost
@@ -10,7 +14,24 @@ TIMEOUT_SECONDS = 7 * 24 * 3600
 """In place of Orbax's 20 minutes. Slow storage is no reason to end a run, and JAX notices a process that dies."""
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
 _MARKER_PREFIX = ".unfinished-"
+_LOCKED_FILE = "_CHECKPOINT_METADATA"
 _MOUNTS = Path("/proc/self/mountinfo")
+# Orbax takes brackets for a glob and `gs:/` for a bucket. TensorStore takes a backslash for a slash, keeps `.__lock`
+# for itself, and needs UTF-8. With some of these, a save succeeds and its arrays are lost.
+_MISREAD_IN_PATHS = re.compile(r"\[[^/]+?\]|gs:/|\\|\.__lock/|[\ud800-\udfff]")
+
+
+def storage_path(path: Path) -> Path:
+    """The path as Orbax must be given it. It would cancel `link/..`, which the system does not."""
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
+def check_path(folder: Path) -> None:
+    if found := _MISREAD_IN_PATHS.search(f"{storage_path(folder)}/"):
+        raise ValueError(
+            f"Orbax cannot keep checkpoints in {storage_path(folder)}, as it misreads the {found[0]!a} in that path. "
+            "Rename the folder, or name it by a link with a plain path."
+        )
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
@@ -24,6 +45,11 @@ def marker(folder: Path, step: int) -> Path:
     return folder / f"{_MARKER_PREFIX}{step}"
 
 
+def uncommit(folder: Path, step: int) -> None:
+    marker(folder, step).touch()
+    (folder / str(step) / _COMMIT_FILE).unlink(missing_ok=True)
+
+
 def remove_unfinished(folder: Path) -> None:
     """Removes what a run left that was killed while it saved or dropped a checkpoint, and nothing else."""
     for path in folder.glob("*.orbax-checkpoint-tmp*"):
@@ -35,12 +61,39 @@ def remove_unfinished(folder: Path) -> None:
         marked.unlink()
 
 
-def drop_all_but_latest(folder: Path, keep: int) -> None:
+def drop_all_but_latest(folder: Path, keep: int, spare: int | None = None) -> None:
+    """One that is being read is left for the next time."""
     for step, path in sorted(saved_steps(folder).items())[:-keep]:
-        marker(folder, step).touch()
-        (path / _COMMIT_FILE).unlink(missing_ok=True)  # First, so that what a kill leaves is not taken for whole.
+        if step == spare:
+            continue
+        with _locking(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
+            if not is_free:
+                continue
+            uncommit(folder, step)  # First, so that what a kill leaves is not taken for whole.
         shutil.rmtree(path)
         marker(folder, step).unlink()
+
+
+@contextlib.contextmanager
+def holding(checkpoint: Path) -> Iterator[None]:
+    """Keeps a live run from dropping a checkpoint, unless it has begun to. Nothing is written."""
+    with _locking(checkpoint, fcntl.LOCK_SH):
+        yield
+
+
+@contextlib.contextmanager
+def _locking(checkpoint: Path, kind: int) -> Iterator[bool]:
+    """Yields whether no other process stands in the way. The system frees the lock however this one ends."""
+    with contextlib.ExitStack() as files:
+        is_free = True
+        try:
+            mode = "r+b" if kind & fcntl.LOCK_EX else "rb"  # As NFS demands.
+            fcntl.flock(files.enter_context((checkpoint / _LOCKED_FILE).open(mode)), kind)
+        except BlockingIOError:
+            is_free = False
+        except OSError:  # The file is gone, or this file system has no locks.
+            pass
+        yield is_free
 
 
 def is_fuse_mount(folder: Path) -> bool:

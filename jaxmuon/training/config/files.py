@@ -1,32 +1,42 @@
 """Reads a config from YAML files and `KEY=VALUE` overrides."""
 
 import contextlib
+import functools
 import os
+import re
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pydantic
-from ruamel.yaml import YAML, YAMLError
 
 from jaxmuon.data import refuse_url
 from jaxmuon.models.family import family_of
 from jaxmuon.models.hf import pretrained_config
 from jaxmuon.training.config.errors import explain
 from jaxmuon.training.config.renames import with_current_keys
+from jaxmuon.training.config.saved import resumed_settings, where_it_now_is
 from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 """A recipe's name, a YAML file, or what such a file holds."""
 
-MAX_CONFIG_BYTES = 2**16
 _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the recipes inside the package, and a checkout beside it.
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 # As YAML, a name such as 2024 or "draft #2" would change.
-_NAME_KEYS = ("output_dir", "data.path", "data.tokenizer", "data.text_key", "model.pretrained")
-_HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
+_NAME_KEYS = ("output_dir", "data.path", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+class _Layer(NamedTuple):
+    """What one recipe or file says, or all the overrides."""
+
+    settings: dict[str, Any]
+    is_recipe: bool
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -40,13 +50,15 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     for override in overrides:
         _set_override(changes, override)
     if isinstance(source, Mapping):
-        defaults, base = {}, _with_bases(dict(source), Path("the config"), [])
+        defaults, layers = {}, _with_bases(dict(source), Path("the config"), [])
     else:
-        defaults, base = {"output_dir": f"runs/{Path(source).stem}"}, _read_with_bases(os.fspath(source), Path(), [])
-    settings = defaults | _extend(base, with_current_keys(changes))
+        defaults, layers = {"output_dir": f"runs/{Path(source).stem}"}, _read_with_bases(os.fspath(source), Path(), [])
+    layers.append(_Layer(with_current_keys(changes), is_recipe=False))
+    resumed = resumed_settings((defaults | _flatten(layers)).get("output_dir"))
+    settings = defaults | _flatten([_as_begun(layer, resumed) for layer in layers])
     if (pretrained := _section(settings, "model").get("pretrained")) and isinstance(pretrained, str):
         refuse_url("model.pretrained", pretrained)
-        settings["model"] = _merge(pretrained_config(pretrained).model_dump(), settings["model"])
+        settings["model"] = _pretrained_model(settings["model"], _section(resumed, "model"))
     return settings
 
 
@@ -63,17 +75,6 @@ def revised(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
     return validated(Config, _extend(settings, changes))
 
 
-def is_saved_config(path: Path) -> bool:
-    """Whether `save_config` wrote this file."""
-    return path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
-
-
-def save_config(config: Config, path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(_HEADER)
-        YAML().dump(config.model_dump(mode="json"), file)
-
-
 def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flattens nested settings into their `KEY=VALUE` names."""
     flat = {}
@@ -86,40 +87,57 @@ def _model_keys(settings: dict[str, Any]) -> list[str]:
     return [f"model.{name}" for name in family_of(_section(settings, "model")).model_fields]
 
 
-def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> dict[str, Any]:
+def _as_begun(layer: _Layer, resumed: dict[str, Any]) -> _Layer:
+    """A recipe gained `loss.mtp_input` after it was released, and that must not change a run that is under way."""
+    if not (layer.is_recipe and resumed and "mtp_input" in _section(layer.settings, "loss")):
+        return layer
+    before = _section(resumed, "loss").get("mtp_input", "before_norm")
+    return layer._replace(settings=_merge(layer.settings, {"loss": {"mtp_input": before}}))
+
+
+def _pretrained_model(asked: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
+    """The model's settings under those `asked`. A resumed run has its own, whatever has become of their source."""
+    revision = asked.get("revision")
+    if not isinstance(revision, str | None):
+        raise ValueError(f"model.revision is {reprlib.repr(revision)}, but must be text. Put it in quotes.")
+    if resumed.get("pretrained") == asked["pretrained"]:
+        model = resumed
+    else:
+        model = pretrained_config(asked["pretrained"], revision).model_dump()
+    is_commit = revision and _COMMIT.fullmatch(revision)  # A branch or a tag may have moved on since.
+    return _merge(model, asked) | {"revision": revision if is_commit else model.get("revision") or revision}
+
+
+def _flatten(layers: Sequence[_Layer]) -> dict[str, Any]:
+    return functools.reduce(_extend, (layer.settings for layer in layers))
+
+
+def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> list[_Layer]:
     refuse_url("The config", name)
-    path = (folder / os.path.expanduser(name)).resolve()
-    if name in _RECIPES and not path.is_file():
+    path = Path(os.path.realpath(folder / os.path.expanduser(name)))
+    if name in _RECIPES and not os.path.isfile(path):
         path = _RECIPES[name]
-    if not path.is_file():
+    if not os.path.isfile(path):
         subject = f"{extended_by[-1]} extends {name!r}, which" if extended_by else f"The config {name!r}"
         raise ValueError(f"{subject} is neither a file nor a recipe. The recipes are: {', '.join(sorted(_RECIPES))}.")
     if path in extended_by:
         raise ValueError(f"extends goes round in a cycle: {' -> '.join(map(str, [*extended_by, path]))}.")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is larger than a config's limit of {MAX_CONFIG_BYTES:,} bytes.")
-    settings = _parse(path.read_bytes(), str(path))
+    if len(extended_by) == MAX_DEPTH:
+        raise ValueError(f"{extended_by[0]} extends a chain of more than {MAX_DEPTH} files, which is the limit.")
+    settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold settings as `key: value`, such as `extends: glm5-tiny`.")
-    return _with_bases(settings, path, extended_by)
+    return _with_bases(where_it_now_is(path, settings), path, extended_by)
 
 
-def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -> dict[str, Any]:
+def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -> list[_Layer]:
+    """What the settings extend comes first."""
     settings = dict(with_current_keys(settings))
     base = settings.pop("extends", None)
     if not isinstance(base, str | None):
         raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
-    return settings if base is None else _extend(_read_with_bases(base, path.parent, [*extended_by, path]), settings)
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
-        line = f" at line {mark.line + 1}" if mark else ""
-        advice = ' Quote a glob that starts with *, as in "*/scale".' if "alias" in problem else ""
-        raise ValueError(f"{source} is not valid YAML{line}: {problem.splitlines()[0]}.{advice}") from None
+    bases = [] if base is None else _read_with_bases(base, path.parent, [*extended_by, path])
+    return [*bases, _Layer(settings, is_recipe=path in _RECIPES.values())]
 
 
 def _set_override(settings: dict[str, Any], override: str) -> None:
@@ -129,13 +147,15 @@ def _set_override(settings: dict[str, Any], override: str) -> None:
     if key == "extends":
         raise ValueError(f"extends cannot be overridden. Set it in the file, or give {text} as the config.")
     *sections, last = key.split(".")
+    if len(sections) > MAX_DEPTH:
+        raise ValueError(f"The key {reprlib.repr(key)} is nested more than {MAX_DEPTH} deep, which is the limit.")
     for section in sections:
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
         settings = settings[section]
     is_several = key == "data.path" and text[:1] + text[-1:] in ("[]", "{}")
     is_name = key in _NAME_KEYS and text != "null" and not is_several
-    value = text if is_name else _parse(text, f"The value of {key}")
+    value = text if is_name else parse_yaml(text, f"The value of {key}")
     settings[last] = value if is_several else _merge(settings.get(last), value)
 
 

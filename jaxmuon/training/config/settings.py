@@ -4,14 +4,19 @@ import math
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxmuon.models.family import ModelConfig, family_of
 from jaxmuon.models.settings import LossConfig, Settings
 
+# Far above any real run's, so that a slip of the keyboard is refused and does not take all time or memory.
+MAX_PARTS = 2**17
+MAX_SEQ_LEN = MAX_BATCH_SIZE = 2**24
+
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
+Parts = Annotated[int, Field(gt=0, le=MAX_PARTS)]
 SourceWeights = Annotated[dict[Name, PositiveFloat], Field(min_length=1)]
 
 
@@ -19,20 +24,20 @@ class DataConfig(Settings):
     path: Name | Names | SourceWeights | None = None
     tokenizer: Name | None = None
     text_key: Name = "text"
-    seq_len: Annotated[int, Field(ge=2)]
+    seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)]
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
 
 
 class BatchConfig(Settings):
-    size: PositiveInt
-    microbatches: PositiveInt = 1
+    size: Annotated[int, Field(gt=0, le=MAX_BATCH_SIZE)]
+    microbatches: Parts = 1
 
 
 class MeshConfig(Settings):
-    stage: PositiveInt | Literal["auto"] = 1
-    data: PositiveInt | Literal["auto"] = 1
-    tensor: PositiveInt = 1
-    expert: PositiveInt = 1
+    stage: Parts | Literal["auto"] = 1
+    data: Parts | Literal["auto"] = 1
+    tensor: Parts = 1
+    expert: Parts = 1
     fsdp: bool = False
 
     @property
@@ -56,14 +61,14 @@ class MeshConfig(Settings):
 
 class PipelineConfig(Settings):
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    chunks_per_stage: PositiveInt = 1
+    chunks_per_stage: Parts = 1
     recompute: Literal["full", "selective", "none"] = "full"
 
 
 class OptimizerConfig(Settings):
     name: Literal["muon", "adamw"] = "muon"
     learning_rate: NonNegativeFloat
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = 0
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0

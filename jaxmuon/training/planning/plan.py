@@ -20,6 +20,7 @@ from jaxmuon.training.planning.memory import (
 )
 from jaxmuon.training.planning.targets import ABSENT_GPU_OPTIONS, absent_mesh, find_target
 from jaxmuon.training.step import Trainer, available_kernels
+from jaxmuon.training.writing import writing
 
 MAX_DEVICES = 2**17
 _MFU = 0.4
@@ -48,7 +49,8 @@ def plan_run(
             _check_hlo_path(hlo)
         step = trainer.compile_step(ABSENT_GPU_OPTIONS if target else None)
         if hlo:
-            hlo.write_text(step.as_text() or "", encoding="utf-8")
+            with writing(hlo):
+                hlo.write_text(step.as_text() or "", encoding="utf-8")
         plan["compiled"] = {"platform": trainer.mesh.devices.flat[0].platform} | compiled_bytes(step)
     if not target:
         return plan

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import errno
 import itertools
 import logging
 import os
@@ -20,6 +21,8 @@ StepCallback = Callable[[dict[str, float]], object]
 log = logging.getLogger("jaxmuon")
 log.addFilter(lambda record: is_main_process())
 
+# Ctrl-C also ends the `tee` that a run prints to, a hang-up takes its terminal, and it must still save.
+_READER_IS_GONE = errno.EPIPE, errno.EIO, errno.ECONNRESET
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_TIMED = 50
 _SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
@@ -31,8 +34,10 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             print(self.format(record), flush=True)
-        except OSError:  # Ctrl-C also ends the `tee` that this prints to, and the run must still save.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
+            if error.errno not in _READER_IS_GONE:
+                raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Runs side by side, from their `metrics.jsonl`."""
 
+import io
 import json
 import math
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from jaxmuon.training.writing import writing
 
 _PANELS = {
     "lm_loss": "Training loss, nats a token",
@@ -40,7 +43,9 @@ def plot_runs(folders: Sequence[Path], out: Path) -> None:
     labels = [run.replace("$", r"\$") for run in runs]
     figure.legend(figure.axes[0].lines, labels, loc="outside upper center", ncols=3, frameon=False)
     out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out, format=out.suffix[1:] or "png")
+    figure.savefig(picture := io.BytesIO(), format=out.suffix[1:] or "png")
+    with writing(out):
+        out.write_bytes(picture.getvalue())
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

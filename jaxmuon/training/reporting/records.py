@@ -7,13 +7,16 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-import tensorboardX
+import jax
 
 from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import is_main_process
+from jaxmuon.training.reporting.events import encode_scalars, encode_start, events_file
 from jaxmuon.training.reporting.log import StepCallback, showing_progress
+from jaxmuon.training.writing import writing
 
 
 class Records(NamedTuple):
@@ -45,26 +48,53 @@ def report_steps(folder: RunFolder, done: int, total: int, on_step: StepCallback
 
 
 @contextlib.contextmanager
+def profiling(folder: Path) -> Iterator[None]:
+    jax.profiler.start_trace(folder)
+    try:
+        yield
+    finally:
+        try:
+            jax.profiler.stop_trace()
+        except jax.errors.JaxRuntimeError as error:
+            raise OSError(f"Writing the profile in {folder} failed. {error}") from None
+
+
+@contextlib.contextmanager
 def _recording(folder: RunFolder, done: int) -> Iterator[Records]:
     def record(metrics: dict[str, float]) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN.
-        file.write(json.dumps(dict.fromkeys(metrics) | finite).encode() + b"\n")
-        file.flush()
-        for name in finite.keys() - {"step"}:
-            curves.add_scalar(name, finite[name], int(metrics["step"]))
+        add_line(json.dumps(dict.fromkeys(metrics) | finite).encode() + b"\n")
+        add_event(encode_scalars(int(finite.pop("step")), finite))
 
     def sync() -> None:
-        curves.flush()
-        for path in (folder.metrics, *set(folder.tensorboard.glob("events.*")) - earlier_events):
-            with path.open("ab") as again:  # A mounted bucket uploads a file when it is closed, and may ignore fsync.
+        for path in (folder.metrics, events):
+            # A mounted bucket uploads a file when it is closed, and may ignore fsync.
+            with writing(path), path.open("ab") as again:
                 os.fsync(again.fileno())
 
-    earlier_events = set(folder.tensorboard.glob("events.*"))
-    curves = tensorboardX.SummaryWriter(str(folder.tensorboard.absolute()), purge_step=done + 1, flush_secs=10)
-    with curves, folder.metrics.open("a+b") as file:
+    with folder.metrics.open("a+b") as file:
         file.seek(0)
         file.truncate(sum(map(len, itertools.takewhile(lambda line: _step_of(line) <= done, file))))
+    folder.tensorboard.mkdir(exist_ok=True)
+    events = events_file(folder.tensorboard)
+    with _appending(folder.metrics) as add_line, _appending(events) as add_event:
+        add_event(encode_start(done + 1))
         yield Records(record, sync)
+
+
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[Callable[[bytes], None]]:
+    def append(content: bytes) -> None:
+        with writing(path):
+            file.write(content)
+            file.flush()
+
+    file = path.open("ab")
+    try:
+        yield append
+    finally:
+        with writing(path):  # It tries again to write what a full disk has refused.
+            file.close()
 
 
 def _step_of(line: bytes) -> float:

@@ -1,0 +1,69 @@
+"""The `config.yaml` in a run's folder, and what a config takes from the run that it resumes."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from jaxmuon.training.config.renames import with_current_keys
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.yaml_text import read_yaml
+
+CONFIG_NAME = "config.yaml"
+_HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
+
+
+def save_config(config: Config, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(_HEADER)
+        YAML().dump(config.model_dump(mode="json"), file)
+
+
+def is_saved_config(path: Path) -> bool:
+    """Whether `save_config` wrote this file."""
+    if not os.path.isfile(path):
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(_HEADER)) == _HEADER
+
+
+def checkpoint_manifests(folder: Path) -> list[Path]:
+    """The files in which Orbax keeps those of a run. A folder without any has nothing to resume."""
+    return [path for path in folder.glob("checkpoints/*/_CHECKPOINT_METADATA") if path.parent.name.isdecimal()]
+
+
+def resumed_settings(output_dir: Any) -> dict[str, Any]:
+    """Those with which the run in this folder last started, or none. The checkpoint has the last word on them."""
+    if not isinstance(output_dir, str):
+        return {}
+    folder = Path(os.path.expanduser(output_dir))
+    if not (is_saved_config(folder / CONFIG_NAME) and checkpoint_manifests(folder)):
+        return {}
+    try:
+        settings = read_yaml(folder / CONFIG_NAME)
+    except ValueError:  # Resuming writes it anew.
+        return {}
+    return with_current_keys(settings) if isinstance(settings, dict) else {}
+
+
+def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's own config means the folder that it is in, though that was moved or is seen from another directory.
+
+    An `output_dir` under which none of the checkpoints was saved is the user's edit, and stands.
+    """
+    named = settings.get("output_dir")
+    if path.name != CONFIG_NAME or not isinstance(named, str) or not is_saved_config(path):
+        return settings
+    is_there = os.path.realpath(os.path.expanduser(named)) == str(path.parent)
+    if is_there or not any(_was_saved_under(named, manifest) for manifest in checkpoint_manifests(path.parent)):
+        return settings
+    return settings | {"output_dir": str(path.parent)}
+
+
+def _was_saved_under(output_dir: str, manifest: Path) -> bool:
+    try:
+        return json.loads(manifest.read_bytes())["custom_metadata"]["config"]["output_dir"] == output_dir
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return True  # Resuming then names the damage, where starting afresh would hide it.

@@ -1,0 +1,48 @@
+"""Whether a state is worth going on from, and so which checkpoints a save may push out."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxmuon.training.state import TrainState
+
+MOST_RISE = 1.0
+"""In nats. A batch's noise is far less, and a model that has collapsed loses far more."""
+
+
+class GoodStep(NamedTuple):
+    """A checkpoint, and the loss that its weights give on a batch."""
+
+    step: int
+    loss: float
+
+
+def latest_good(before: GoodStep | None, step: int, loss: float) -> GoodStep | None:
+    """A run can collapse with every number finite, and must then still have somewhere to go back to."""
+    limit = before.loss + MOST_RISE if before else math.inf
+    return GoodStep(step, loss) if loss < limit else before
+
+
+def has_overflowed(state: TrainState) -> bool:
+    """The loss may hide it: a norm turns huge activations into zeros. All processes must call it together."""
+    return not _is_finite(state)
+
+
+def diverged(when: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"The loss, a gradient or a weight was not finite {when}. Earlier checkpoints are kept: to go back to one, "
+        "move the later ones away. A lower optimizer.learning_rate may help."
+    )
+
+
+def ruined(step: int) -> FloatingPointError:
+    return diverged(f"at step {step}, so checkpoint {step} may be ruined")
+
+
+@jax.jit
+def _is_finite(state: TrainState) -> Bool[Array, ""]:
+    squares = [jnp.square(weights) for weights in state.params.values()]
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((squares, state.optimizer))]).all()
