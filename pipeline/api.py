@@ -20,6 +20,7 @@ from pipeline.profiles import Profile, profile
 from pipeline.programs import LossFn, Policy, vary
 from pipeline.schedule import make_schedule
 from pipeline.scheduled import ScheduledExecutor
+from pipeline.stats import make_reducer
 from pipeline.storage import STAGE, Place, Stacked, StackedLike, Storage, axes_of
 from pipeline.unrolled import UnrolledExecutor, suits_unrolling
 from pipeline.unrolled_fsdp import UnrolledFsdpExecutor
@@ -49,6 +50,7 @@ class Pipeline:
             backward pass recomputes the whole layer.
         count_fn: Counts a microbatch's targets. With it, `loss_fn` returns a sum, and the loss is the total over the
             total count. Without it, the loss is the mean over microbatches.
+        max_stats: The names of the statistics to reduce by their elementwise maximum. All others are summed.
         batch_axes: The mesh axes that split the batch. By default `"data"`, if the mesh has it.
         specs: Globs over paths, the first match winning, to a `PartitionSpec` over the other axes. Layers see the
             local shards of such variables.
@@ -85,6 +87,7 @@ class Pipeline:
         costs: CostsLike | None = None,
         policy: Policy | None = None,
         count_fn: Callable[[Any], ArrayLike] | None = None,
+        max_stats: str | Collection[str] = (),
         batch_axes: str | Sequence[str] | None = None,
         specs: Mapping[str, PartitionSpec] | None = None,
         shard_weights: bool | Literal["layer"] = False,
@@ -118,6 +121,7 @@ class Pipeline:
             storage=self._storage,
             schedule=make_schedule(schedule, stages, chunks_per_stage, microbatches),
             loss_fn=loss_fn,
+            reducer=make_reducer(max_stats),
             batch_axes=batch_axes,
             policy=policy,
             is_unrolled=suits_unrolling(mesh, policy),
@@ -232,7 +236,7 @@ class Pipeline:
             frozen: Keys of `params` whose gradients are not computed. They come back as zeros.
 
         Returns:
-            The loss; what the layers sowed as `nnx.Intermediate`, summed over microbatches and batch axes, by path;
+            The loss; what the layers sowed as `nnx.Intermediate`, reduced over microbatches and batch axes, by path;
             and gradients in float32, sharded as the parameters are.
         """
         if unknown := set(frozen) - params.keys():

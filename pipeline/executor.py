@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from pipeline.layers import Layer
 from pipeline.programs import LayerArguments, LossFn, Policy, trace_programs, vary
 from pipeline.schedule import Schedule
+from pipeline.stats import Reducer
 from pipeline.storage import STAGE, FsdpAxis, Stacked, Storage
 
 ScalarInt = Int[Array, ""]
@@ -34,6 +35,7 @@ class PipelinePlan(NamedTuple):
     storage: Storage
     schedule: Schedule
     loss_fn: LossFn
+    reducer: Reducer
     batch_axes: tuple[str, ...]
     policy: Policy | None
     is_unrolled: bool
@@ -80,7 +82,14 @@ class Executor(abc.ABC):
         self.key = None if key is None else jax.random.fold_in(key, jax.lax.axis_index(plan.batch_axes))
         self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
         self.programs, self.types = trace_programs(
-            plan.layers, plan.storage, plan.loss_fn, plan.policy, self.axes, self._example(), plan.is_unrolled
+            plan.layers,
+            plan.storage,
+            plan.loss_fn,
+            plan.reducer,
+            plan.policy,
+            self.axes,
+            self._example(),
+            plan.is_unrolled,
         )
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from flax import linen, nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from pipeline.jaxprs import forwarded_inputs, reached_outputs
+from pipeline.stats import Reducer, Stats
 
 Keys = tuple[str | int, ...]
 LayerFn = Callable[[Any], Any]
@@ -110,7 +111,9 @@ class Layer:
         """Its parameters and state: all but the random streams."""
         return {name: variable for name, variable in self.variables.items() if variable.role is not Role.RNG}
 
-    def apply(self, values: Mapping[str, Array], x: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, PyTree]:
+    def apply(
+        self, values: Mapping[str, Array], x: PyTree, key: PRNGKeyArray | None, reducer: Reducer
+    ) -> tuple[PyTree, Stats]:
         """Calls the layer with `values` for its parameters and state. Returns its output and what it sowed."""
         leaves = [
             _fresh_rng(variable, key, index) if variable.role is Role.RNG else values[name]
@@ -126,8 +129,8 @@ class Layer:
         ]
         if replaced:
             self._check_unchanged(replaced, leaves, x)
-        stats = {path_of(keys[self.skipped_keys :]): _total(box.get_value()) for keys, box in nnx.to_flat_state(sown)}
-        return y, stats
+        by_path = {path_of(keys[self.skipped_keys :]): box.get_value() for keys, box in nnx.to_flat_state(sown)}
+        return y, {path: reducer.of_call(path, entries) for path, entries in by_path.items()}
 
     def _call(self, leaves: list[Array], x: PyTree) -> tuple[PyTree, nnx.State, list[Array]]:
         """The output, what was sown, and the variables' values afterwards."""
@@ -246,14 +249,3 @@ def _fresh_rng(variable: Variable, key: PRNGKeyArray | None, index: int) -> Arra
     if key is None:  # A layer may hold a stream that it does not use, as dropout does in evaluation.
         key = jax.random.key(0)
     return jax.random.split(jax.random.fold_in(key, index), variable.value.shape)
-
-
-def _total(sown: PyTree) -> PyTree:
-    """Adds up what `sow` collected in one call, in a type wide enough to go on adding."""
-
-    def widen(value: Any) -> Array:
-        narrowest = jnp.float32 if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else jnp.int32
-        return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), narrowest))
-
-    entries = sown if type(sown) is tuple else (sown,)  # By default, `sow` appends to a tuple.
-    return jax.tree.map(lambda *values: sum(map(widen, values)), *entries)

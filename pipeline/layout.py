@@ -1,5 +1,6 @@
 """Cuts the list of layers into chunks."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, SupportsFloat
 
@@ -9,6 +10,7 @@ from jaxtyping import Float, Int, PyTree, Real
 
 from pipeline.jaxprs import flops
 from pipeline.layers import Layer, Layers, Role, take_apart
+from pipeline.stats import Reducer
 
 Layout = Sequence[int] | Int[np.ndarray, " chunks"] | Literal["balanced"] | None
 Costs = Float[np.ndarray, " layers"]
@@ -32,7 +34,8 @@ def layer_costs(layers: Layers, inputs: PyTree) -> list[int]:
     costs, x = [], inputs
     for layer in take_apart(layers):
         values = {name: variable.value for name, variable in layer.stored_variables.items()}
-        jaxpr, (x, _) = jax.make_jaxpr(layer.apply, return_shape=True)(values, x, jax.random.key(0))
+        apply = functools.partial(layer.apply, reducer=Reducer())
+        jaxpr, (x, _) = jax.make_jaxpr(apply, return_shape=True)(values, x, jax.random.key(0))
         costs.append(flops(jaxpr.jaxpr))
     return costs
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from pipeline.jaxprs import constants, equations, forwarded_inputs
 from pipeline.layers import Layer, Role
+from pipeline.stats import Reducer
 from pipeline.storage import STAGE, Stacked, Storage
 
 LossFn = Callable[[Any, Any], ArrayLike]
@@ -67,6 +68,7 @@ def trace_programs(
     layers: Sequence[Layer],
     storage: Storage,
     loss_fn: LossFn,
+    reducer: Reducer,
     policy: Policy | None,
     axes: Collection[str],
     example: LayerArguments,
@@ -78,6 +80,7 @@ def trace_programs(
         layers: The layers in order.
         storage: Where their variables are.
         loss_fn: Applied to the last layer's output and the targets.
+        reducer: Reduces what a layer sows more than once.
         policy: What to save for the backward pass.
         axes: The stage and batch axes, over which everything varies.
         example: Arguments for the first layer, with a variable from every stack of parameters and of state.
@@ -93,7 +96,7 @@ def trace_programs(
             state=select(example.state, stacks),
             x=example.x if input_type is None else types[input_type],
         )
-        apply = _pure_function(layer, stack_of, loss_fn if is_last else None, axes)
+        apply = _pure_function(layer, stack_of, loss_fn if is_last else None, reducer, axes)
         y, stats = _checked_types(layer, storage, apply, arguments)
         _check_reduced(layer, stats | ({"the loss": y} if is_last else {}), axes)
         if is_last:  # Its two passes run together, so it saves nothing and recomputes nothing.
@@ -111,6 +114,7 @@ def trace_programs(
             programs[signature] = trace(layer, input_type, is_last)
         programs[signature].layers.append(index)
         input_type = programs[signature].output_type
+    reducer.check_names(path for program in programs.values() for path in program.stats)
     return list(programs.values()), types
 
 
@@ -178,13 +182,13 @@ def _intern(new: PyTree, types: list[PyTree]) -> int:
 
 
 def _pure_function(
-    layer: Layer, stack_of: Mapping[str, str], loss_fn: LossFn | None, axes: Collection[str]
+    layer: Layer, stack_of: Mapping[str, str], loss_fn: LossFn | None, reducer: Reducer, axes: Collection[str]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     def apply(
         params: Stacked, state: Stacked, x: PyTree, targets: PyTree, key: PRNGKeyArray | None
     ) -> tuple[PyTree, PyTree]:
         variables = params | state
-        y, stats = layer.apply({name: variables[stack] for name, stack in stack_of.items()}, x, key)
+        y, stats = layer.apply({name: variables[stack] for name, stack in stack_of.items()}, x, key, reducer)
         if loss_fn is not None:
             y = jnp.asarray(loss_fn(y, targets), jnp.float32)
             if y.shape:
@@ -249,4 +253,6 @@ def _check_reduced(layer: Layer, totals: Mapping[str, PyTree], axes: Collection[
     for name, total in totals.items():
         for leaf in jax.tree.leaves(total):
             if others := sorted(leaf.manual_axis_type.varying - set(axes)):
-                raise ValueError(f"In layer {layer.name}, {name} varies over {others}. Reduce it with psum or pmean.")
+                raise ValueError(
+                    f"In layer {layer.name}, {name} varies over {others}. Reduce it with psum, pmean or pmax."
+                )

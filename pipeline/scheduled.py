@@ -104,7 +104,8 @@ class ScheduledExecutor(Executor):
 
         work = jnp.asarray(self.plan.schedule.work(backward=backward))[:, jax.lax.axis_index(STAGE)]
         carry, _ = jax.lax.scan(tick, self._first_carry(backward), work)
-        loss, totals = jax.lax.psum((carry.loss, carry.stats), self.axes)
+        loss = jax.lax.psum(carry.loss, self.axes)
+        totals = [self.plan.reducer.across_devices(rows, self.axes) for rows in carry.stats.values()]
         stats = {
             f"{self.plan.layers[layer].name}/{name}": jax.tree.map(operator.itemgetter(row), rows)
             for number, program in enumerate(self.programs)
@@ -129,7 +130,10 @@ class ScheduledExecutor(Executor):
 
     def _first_carry(self, backward: bool) -> _Carry:
         activations = {index: zeros_of(tree) for index, tree in enumerate(self.types)}
-        stats = {number: zeros_of(program.stats, len(program.layers)) for number, program in enumerate(self.programs)}
+        stats = {
+            number: self.plan.reducer.initial(zeros_of(program.stats, len(program.layers)))
+            for number, program in enumerate(self.programs)
+        }
         loss = vary(jnp.float32(0), self.axes)
         first_turn = vary(jnp.int32(0), [STAGE])
         prefetched = {
@@ -240,10 +244,11 @@ class ScheduledExecutor(Executor):
         return {stack: add(stack, totals[stack], grad) for stack, grad in self._reduce_scatter(grads).items()}
 
     def _record(self, number: int, layer: ScalarInt, carry: _Carry, y: PyTree, stats: PyTree) -> _Carry:
-        """Adds a layer's statistics up, and leaves its output for the next layer, or adds it to the loss."""
+        """Takes in a layer's statistics, and leaves its output for the next layer, or adds it to the loss."""
         program = self.programs[number]
         row = jnp.sum(jnp.asarray(program.layers) < layer)  # Its index among the program's layers.
-        totals = jax.tree.map(lambda rows, value: _set(rows, row, _get(rows, row) + value), carry.stats[number], stats)
+        own = self.plan.reducer.combine(jax.tree.map(lambda rows: _get(rows, row), carry.stats[number]), stats)
+        totals = jax.tree.map(lambda rows, value: _set(rows, row, value), carry.stats[number], own)
         carry = carry._replace(stats=carry.stats | {number: totals})
         if program.output_type is None:
             return carry._replace(loss=carry.loss + y)

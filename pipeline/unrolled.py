@@ -30,19 +30,22 @@ def suits_unrolling(mesh: Mesh | AbstractMesh, policy: Policy | None) -> bool:
 class UnrolledExecutor(Executor):
     def run(self, weight: Float[Array, ""], *, backward: bool) -> StepResults:
         variables = [self._variables(layer, program) for layer, program in enumerate(self._program_of_layer)]
+        reducer = self.plan.reducer
 
         def add_microbatch(totals: Any, microbatch: ScalarInt) -> tuple[Any, None]:
-            sums, grads = totals
-            loss, stats, pullbacks = self._forward(variables, microbatch, backward)
+            loss, stats, grads = totals
+            new_loss, new_stats, pullbacks = self._forward(variables, microbatch, backward)
             if backward:
                 grads = self._backward(pullbacks, vary(weight, self.axes), grads)
-            return (jax.tree.map(jnp.add, sums, (loss, stats)), grads), None
+            return (jnp.add(loss, new_loss), list(map(reducer.combine, stats, new_stats)), grads), None
 
-        sums = vary(jnp.float32(0), self.axes), [zeros_of(program.stats) for program in self._program_of_layer]
+        loss = vary(jnp.float32(0), self.axes)
+        stats = [reducer.initial(zeros_of(program.stats)) for program in self._program_of_layer]
         microbatches = vary(jnp.arange(self.plan.schedule.microbatches), [STAGE])
         grads = self._zero_gradients() if backward else {}
-        (sums, grads), _ = jax.lax.scan(add_microbatch, (sums, grads), microbatches)
-        loss, stats = jax.lax.psum(sums, self.axes)
+        (loss, stats, grads), _ = jax.lax.scan(add_microbatch, (loss, stats, grads), microbatches)
+        loss = jax.lax.psum(loss, self.axes)
+        stats = [reducer.across_devices(own, self.axes) for own in stats]
         by_path = {
             f"{layer.name}/{name}": total
             for layer, own in zip(self.plan.layers, stats, strict=True)

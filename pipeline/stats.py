@@ -1,0 +1,80 @@
+"""Reduces statistics over a layer's calls, the microbatches and the devices: by sum, or by maximum."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Num, PyTree
+
+Stats = dict[str, PyTree]
+"""Statistics by path. A statistic's name, under which it was sown, is the last part of its path."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reducer:
+    """Takes the elementwise maximum of the statistics that `max_stats` names, and sums all others."""
+
+    max_stats: frozenset[str] = frozenset()
+
+    def is_max(self, path: str) -> bool:
+        return _name(path) in self.max_stats
+
+    def of_call(self, path: str, sown: PyTree) -> PyTree:
+        """Reduces what `sow` collected in one call, in a type wide enough to go on adding."""
+        entries = sown if type(sown) is tuple else (sown,)  # By default, `sow` appends to a tuple.
+        reduce = functools.partial(functools.reduce, jnp.maximum) if self.is_max(path) else sum
+        return jax.tree.map(lambda *values: reduce(map(_widen, values)), *entries)
+
+    def initial(self, zeros: Stats) -> Stats:
+        """What a reduction starts from. A stage keeps it for the layers that it does not run, so it must not count."""
+        return self._map(lambda zero: zero, _lowest_like, zeros)
+
+    def combine(self, totals: Stats, new: Stats) -> Stats:
+        return self._map(jnp.add, jnp.maximum, totals, new)
+
+    def across_devices(self, totals: Stats, axes: tuple[str, ...]) -> Stats:
+        return self._map(lambda x: jax.lax.psum(x, axes), lambda x: _pmax(x, axes), totals)
+
+    def check_names(self, paths: Iterable[str]) -> None:
+        """Refuses a name that nothing has: were it misspelt, the statistic that was meant would be summed."""
+        names = {_name(path) for path in paths}
+        if unknown := self.max_stats - names:
+            raise ValueError(f"max_stats has {min(unknown)!r}, but the statistics' names are {sorted(names)}.")
+
+    def _map(self, for_sum: Callable[..., Any], for_max: Callable[..., Any], *stats: Stats) -> Stats:
+        return {
+            path: jax.tree.map(for_max if self.is_max(path) else for_sum, *(each[path] for each in stats))
+            for path in stats[0]
+        }
+
+
+def make_reducer(max_stats: str | Collection[str]) -> Reducer:
+    names = [max_stats] if isinstance(max_stats, str) else list(max_stats)
+    for name in names:
+        if not isinstance(name, str) or "/" in name:
+            raise ValueError(f"max_stats takes the names that statistics are sown under, without a path, not {name!r}.")
+    return Reducer(frozenset(names))
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _widen(value: Any) -> Array:
+    narrowest = jnp.float32 if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else jnp.int32
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), narrowest))
+
+
+def _lowest_like(x: Num[Array, "*shape"]) -> Num[Array, "*shape"]:
+    return jnp.full_like(x, -jnp.inf if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.iinfo(x.dtype).min)
+
+
+def _pmax(x: Num[Array, "*shape"], axes: tuple[str, ...]) -> Num[Array, "*shape"]:
+    """A NaN on any device gives NaN, as in `jnp.max`. The collective alone may drop it."""
+    largest = jax.lax.pmax(jax.lax.stop_gradient(x), axes)  # It has no derivative.
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return largest
+    return jnp.where(jax.lax.psum(jnp.isnan(x).astype(jnp.int32), axes) > 0, jnp.nan, largest)
