@@ -8,7 +8,7 @@ from jaxmuon.optim.newton_schulz.settings import NewtonSchulz
 from jaxmuon.optim.norm import clip_by_global_norm, global_norm
 from jaxmuon.optim.options import by_path, resolve
 from jaxmuon.optim.orthogonalize import orthogonalize
-from jaxmuon.optim.routing import auto_rules
+from jaxmuon.optim.routing.auto import auto_rules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Split
 from jaxmuon.optim.scale_by_muon import scale_by_muon
 from jaxmuon.optim.state import MuonState

@@ -1,7 +1,6 @@
 """A table of what `muon` does to each parameter."""
 
 import collections
-import dataclasses
 import inspect
 import itertools
 import math
@@ -17,6 +16,7 @@ from jaxmuon.optim.matrices import matrix_shapes
 from jaxmuon.optim.muon import muon, value_at
 from jaxmuon.optim.paths import leaves_by_path, map_with_path
 from jaxmuon.optim.rules import AdamW, Frozen, MatrixRule, Muon, Rule, is_normuon
+from jaxmuon.optim.tied_rules import hidden_copies
 from jaxmuon.optim.ties import Ties, deduplicate, owner_of_copies
 
 
@@ -64,8 +64,9 @@ def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **optio
         jax.eval_shape(lambda tree: deduplicate(tree, Ties(ties.groups)), params)  # Checks the paths.
         owner_of = owner_of_copies(ties)
     owners = map_with_path(lambda path, leaf: None if path in owner_of else leaf, params)
-    per_parameter = {field.name: arguments[field.name] for field in dataclasses.fields(PerParameterOptions)}
-    options_by_path = PerParameterOptions(**per_parameter).resolve(owners, jnp.int32(step))
+    per_parameter = {name: arguments[name] for name in inspect.signature(PerParameterOptions).parameters}
+    with hidden_copies(owner_of):
+        options_by_path = PerParameterOptions(**per_parameter).resolve(owners, jnp.int32(step))
 
     rows, counts = [], collections.Counter()
     for path, leaf in leaves_by_path(params).items():

@@ -10,13 +10,15 @@ from jax.sharding import NamedSharding, Sharding
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxmuon.optim.arrays import ArrayOrShape, Factor, Step
+from jaxmuon.optim.boxes import DeclaredAxes
 from jaxmuon.optim.checks import check_number, is_traced
 from jaxmuon.optim.lr_ratio import Scheduled, resolve_ratios
-from jaxmuon.optim.options import PerParameter, is_function, resolve_argument, resolve_factors
+from jaxmuon.optim.options import PerParameter, is_function, resolve_argument, resolve_factors, takes_trees
 from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.routing import AUTO_RULES, AutoRules
+from jaxmuon.optim.routing.auto import AUTO_RULES, AutoRules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
 from jaxmuon.optim.sharding import shard_like, shards_evenly, varying_axes
+from jaxmuon.optim.tied_rules import warn_of_other_rules
 
 DEFAULT_WEIGHT_DECAY = 0.01
 
@@ -58,6 +60,7 @@ class PerParameterOptions:
     weight_decay_mask: PerParameter
     adam_start: PerParameter
     shardings: PerParameter
+    _declared: DeclaredAxes = dataclasses.field(default_factory=DeclaredAxes, init=False)
 
     def __post_init__(self) -> None:
         if self.weight_decay is None or isinstance(self.weight_decay, numbers.Number | str):
@@ -67,7 +70,7 @@ class PerParameterOptions:
         """The options of each leaf at `step`, by path."""
         options = map_with_path(
             _leaf_options,
-            resolve_rules(self.rules, params, AUTO_RULES),
+            resolve_rules(self.rules, params, AUTO_RULES, self._declared),
             resolve_ratios(self.lr_ratio, params, step),
             _resolve_decays(self.weight_decay, params, step),
             resolve_factors("weight_decay_mask", self.weight_decay_mask, params),
@@ -77,10 +80,11 @@ class PerParameterOptions:
         return leaves_by_path(options)
 
 
-def resolve_rules(rules: PerParameter, params: PyTree, default: Rule | AutoRules) -> PyTree:
+def resolve_rules(rules: PerParameter, params: PyTree, default: Rule | AutoRules, declared: DeclaredAxes) -> PyTree:
     """A rule for each leaf, checked against the leaf's type."""
-    resolved = resolve_argument("rules", rules, params, default)
+    resolved = resolve_argument("rules", rules, params, default, declared.of(params))
     map_with_path(_check_rule, resolved, params)
+    warn_of_other_rules(rules, default, leaves_by_path(resolved))
     return resolved
 
 
@@ -103,12 +107,12 @@ def checked_gradient(
 
 
 def _resolve_decays(weight_decay: PerParameter, params: PyTree, step: Step) -> PyTree:
-    """Here a function is a schedule, as in optax. It may be the whole option, or any value in it."""
+    """A schedule needs no `Scheduled` here, as in optax. It may be the whole option, or any value in it."""
 
     def at_step(option: PerParameter) -> PerParameter:
         if isinstance(option, Scheduled):
             return option.fn(step)
-        return option(step) if is_function(option) else option
+        return option(step) if is_function(option) and not takes_trees(option) else option
 
     per_leaf = resolve_argument("weight_decay", at_step(weight_decay), params, DEFAULT_WEIGHT_DECAY)
     return resolve_factors("weight_decay", jax.tree.map(at_step, per_leaf), params)

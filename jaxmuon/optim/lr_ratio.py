@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Inexact, Num, PyTree
 
 from jaxmuon.optim.arrays import Factor, Scalar, Step
 from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.gradients import none_as_masked
 from jaxmuon.optim.options import ByPath, PerParameter, by_path, resolve_argument, resolve_factors
+from jaxmuon.optim.paths import leaves_by_path, map_with_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,7 @@ def layerwise_decay(decay: Scalar, layers: Sequence[str | tuple[str, int]]) -> B
     return by_path(globs)
 
 
-def scale_by_lr_ratio(ratios: PerParameter) -> optax.GradientTransformation:
+def scale_by_lr_ratio(ratios: PerParameter) -> optax.GradientTransformationExtraArgs:
     """Multiplies each update by its parameter's ratio. A ratio of 0 keeps the weight's bits, whatever the update.
 
     Chain it last: Muon and Adam normalise away any earlier scaling, and weight decay must be scaled too.
@@ -99,11 +102,14 @@ def scale_by_lr_ratio(ratios: PerParameter) -> optax.GradientTransformation:
         resolve_ratios(ratios, params, count)  # So that bad ratios fail here, and not at the first update.
         return optax.ScaleByScheduleState(count)
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, optax.ScaleByScheduleState]:
-        scaled = jax.tree.map(scale, updates, resolve_ratios(ratios, updates, state.count))
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, optax.ScaleByScheduleState]:
+        factors = leaves_by_path(resolve_ratios(ratios, none_as_masked(updates), state.count))
+        scaled = map_with_path(lambda path, update: scale(update, factors[path]), updates)
         return scaled, optax.ScaleByScheduleState(optax.safe_increment(state.count))
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def resolve_ratios(ratios: PerParameter, params: PyTree, step: Step) -> PyTree:

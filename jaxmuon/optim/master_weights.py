@@ -8,6 +8,8 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Float32, PyTree
 
 from jaxmuon.optim.arrays import ArrayOrShape
+from jaxmuon.optim.boxes import with_nnx_placeholders
+from jaxmuon.optim.paths import leaves_by_path, replace_leaves
 
 
 class MasterWeightsState(NamedTuple):
@@ -39,7 +41,8 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
     def init(params: PyTree) -> MasterWeightsState:
         masters = jax.tree.map(lambda weight: _to_float32(weight) if _is_half(weight) else optax.MaskedNode(), params)
-        return MasterWeightsState(masters, inner.init(_with_masters(params, masters)))
+        inner_state = inner.init(replace_leaves(params, leaves_by_path(masters)))
+        return MasterWeightsState(with_nnx_placeholders(masters), inner_state)
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
@@ -47,27 +50,20 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         if params is None:
             raise ValueError("master_weights needs the parameters: call update(grads, state, params).")
         grads = jax.tree.map(lambda grad: _to_float32(grad) if _is_half(grad) else grad, updates)
-        exact_params = _with_masters(params, state.masters)
-        steps, inner_state = inner.update(grads, state.inner_state, exact_params, **extra_args)
-        masters = jax.tree.map(_advance_master, params, state.masters, steps)
-        return jax.tree.map(_follow_master, params, masters, steps), MasterWeightsState(masters, inner_state)
+        weights, masters = leaves_by_path(params), leaves_by_path(state.masters)
+        trained = [path for path in leaves_by_path(updates) if path in weights]  # The others' gradients are None.
+        if changed := [path for path in trained if _is_half(weights[path]) != (path in masters)]:
+            raise ValueError(f"{changed[0]} has changed its precision since master_weights' init. Call init again.")
+        steps, inner_state = inner.update(grads, state.inner_state, replace_leaves(params, masters), **extra_args)
+        moved = {path: masters[path] + step for path, step in leaves_by_path(steps).items() if path in masters}
+        steps = replace_leaves(steps, {path: _follow_master(weights[path], master) for path, master in moved.items()})
+        return steps, MasterWeightsState(replace_leaves(state.masters, moved), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _with_masters(params: PyTree, masters: PyTree) -> PyTree:
-    """`params`, with each half-precision weight replaced by its copy."""
-    return jax.tree.map(lambda weight, master: master if _is_half(weight) else weight, params, masters)
-
-
-def _advance_master(weight: ArrayLike, master: PyTree, step: PyTree) -> PyTree:
-    return master + step if _is_half(weight) else master
-
-
-def _follow_master(weight: ArrayLike, master: PyTree, step: PyTree) -> PyTree:
-    """The update that takes a weight to its copy, rounded. A weight without a copy takes `step` itself."""
-    if not _is_half(weight):
-        return step
+def _follow_master(weight: Float[ArrayLike, "*shape"], master: PyTree) -> Float32[Array, "*shape"]:
+    """The update that takes a weight to its copy, rounded."""
     # Without the barrier XLA may drop the rounding, as excess precision.
     rounded = jax.lax.optimization_barrier(master.astype(jax.typeof(weight).dtype))
     difference = _to_float32(rounded) - _to_float32(weight)

@@ -46,7 +46,7 @@ from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ
 from jaxmuon.optim.options import PerParameter
 from jaxmuon.optim.orthogonalize import Orthogonalizer
 from jaxmuon.optim.paths import leaves_by_path, replace_leaves
-from jaxmuon.optim.routing import AUTO_RULES
+from jaxmuon.optim.routing.auto import AUTO_RULES
 from jaxmuon.optim.rules import AdamW, Muon, is_normuon
 from jaxmuon.optim.sharding import constrain
 from jaxmuon.optim.state import MuonState, check_state, initial_state
@@ -60,9 +60,9 @@ _NORMUON_BETA = np.float32(0.95)
 
 
 def muon(
-    learning_rate: Scalar | optax.Schedule,
+    learning_rate: optax.ScalarOrSchedule,
     *,
-    adam_learning_rate: Scalar | optax.Schedule | None = None,
+    adam_learning_rate: optax.ScalarOrSchedule | None = None,
     lr_ratio: PerParameter = 1.0,
     rules: PerParameter = AUTO_RULES,
     weight_decay: PerParameter = DEFAULT_WEIGHT_DECAY,
@@ -153,8 +153,8 @@ class _Optimizer:
     per_parameter: PerParameterOptions
     muon: MuonDirection
     adam: AdamDirection
-    learning_rate: Scalar | optax.Schedule
-    adam_learning_rate: Scalar | optax.Schedule | None
+    learning_rate: optax.ScalarOrSchedule
+    adam_learning_rate: optax.ScalarOrSchedule | None
     cautious_decay: bool
     normuon_beta: Scalar
     mu_dtype: np.dtype
@@ -255,6 +255,6 @@ class _Optimizer:
         return constrain(step.astype(dtype), options.sharding)
 
 
-def value_at(value: Scalar | optax.Schedule, step: Step) -> ArrayLike:
+def value_at(value: optax.ScalarOrSchedule, step: Step) -> ArrayLike:
     """A number as it is, or a schedule at `step`."""
     return value(step) if callable(value) else value

@@ -1,5 +1,7 @@
 """The global norm of a gradient tree, in which each weight counts once, and clipping by it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,9 +9,10 @@ from jaxtyping import Array, ArrayLike, Float, Inexact, PyTree, Shaped
 
 from jaxmuon.optim.arrays import Factor, Leaf, Leaves, Scalar
 from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.gradients import none_as_masked
 from jaxmuon.optim.options import PerParameter, resolve_factors
 from jaxmuon.optim.sharding import varying_axes
-from jaxmuon.optim.ties import Ties, deduplicate
+from jaxmuon.optim.ties import Ties, deduplicate, owner_of_copies
 
 _SHRINK = 2.0**-80  # Exact, and small enough that the squares of any float32 values then have a finite sum.
 
@@ -36,6 +39,7 @@ def global_norm(grads: PyTree, ties: Ties | None = None, *, mask: PerParameter =
     grads = jax.tree.map(_at_least_float32, grads)
     if ties is not None:
         grads = deduplicate(grads, ties)
+    grads = none_as_masked(grads, except_at=owner_of_copies(ties) if ties else ())
     masks = resolve_factors("mask", mask, grads)
     magnitudes = jax.tree.leaves(jax.tree.map(_masked_magnitude, grads, masks))
 
@@ -49,7 +53,7 @@ def global_norm(grads: PyTree, ties: Ties | None = None, *, mask: PerParameter =
 
 def clip_by_global_norm(
     max_norm: Scalar, ties: Ties | None = None, *, mask: PerParameter = True
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Multiplies every gradient by `max_norm / max(global_norm(grads, ties, mask=mask), max_norm)`.
 
     Example:
@@ -68,12 +72,12 @@ def clip_by_global_norm(
             jax.eval_shape(lambda grads: global_norm(grads, ties, mask=mask), params)  # Checks the paths.
         return optax.EmptyState()
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, PyTree]:
         norm = global_norm(updates, ties, mask=mask)
         factor = jnp.asarray(max_norm / jnp.maximum(norm, max_norm))
         return jax.tree.map(lambda grad: _scale(grad, factor), updates), state
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _sum_of_squares(leaves: Leaves) -> Float[Array, ""]:

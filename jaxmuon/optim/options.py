@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -13,9 +13,11 @@ import optax
 from jaxtyping import PyTree
 
 from jaxmuon.optim.arrays import ArrayOrShape, Factor
+from jaxmuon.optim.boxes import AxisNames, declared_axes
 from jaxmuon.optim.checks import check_entries, is_traced
 from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path, prefixes
-from jaxmuon.optim.routing import AUTO_RULES, AutoRules
+from jaxmuon.optim.routing.auto import AUTO_RULES, AutoRules
+from jaxmuon.optim.routing.weight import Unclear, Weight, unclear_error
 from jaxmuon.optim.rules import Rule
 
 PerParameter = Any
@@ -63,8 +65,13 @@ def resolve(option: PerParameter, params: PyTree) -> PyTree:
     return resolve_argument("The option", option, params, default=AUTO_RULES if holds_rules else 1.0)
 
 
-def resolve_argument(name: str, option: PerParameter, params: PyTree, default: Any) -> PyTree:
-    """Like `resolve`, with `name` for the option in errors, and `default` for the leaves that no glob matches."""
+def resolve_argument(
+    name: str, option: PerParameter, params: PyTree, default: Any, declared: Mapping[str, AxisNames] | None = None
+) -> PyTree:
+    """Like `resolve`, with `name` for the option in errors, and `default` for the leaves that no glob matches.
+
+    `declared` has the leaves' axis names for `auto_rules`, if `params` may have lost their boxes.
+    """
     if option is None:
         option = by_path({})
     elif is_function(option):
@@ -82,10 +89,12 @@ def resolve_argument(name: str, option: PerParameter, params: PyTree, default: A
     else:
         values = _match_prefixes(name, option, shapes, nodes, hidden)
 
+    values = {path: values.get(path, default) for path in shapes}
+    if automatic := {path: value for path, value in values.items() if isinstance(value, AutoRules)}:
+        values |= _route(automatic, shapes, declared_axes(params) if declared is None else declared)
+
     def value_for(path: str, _: Any) -> Any:
-        value = values.get(path, default)
-        if isinstance(value, AutoRules):
-            value = value.rule(path, shapes)
+        value = values[path]
         try:
             return value.for_shape(shapes[path]) if isinstance(value, Rule) else value
         except ValueError as error:
@@ -118,15 +127,56 @@ def is_function(option: PerParameter) -> bool:
     return callable(option) and (jax.tree_util.all_leaves([option]) or isinstance(option, jax.tree_util.Partial))
 
 
+def takes_trees(fn: Callable[[Any], Any]) -> bool:
+    """Tells a function of the parameters from a schedule: it maps an empty tree to an empty tree."""
+    try:
+        return not jax.tree.leaves(fn({}))
+    except Exception:  # Whatever a schedule makes of a dictionary.
+        return False
+
+
+def given_for(option: PerParameter, path: str, default: Any) -> Any:
+    """What an option has for a path that need not be in the tree. A catch-all rule is not meant for any one path."""
+    if isinstance(option, ByPath):
+        glob, value = next((item for item in option.globs if fnmatch.fnmatchcase(path, item[0])), (None, None))
+    elif option is None or is_function(option):
+        glob, value = None, None
+    else:
+        given = leaves_by_path(option)
+        glob, value = next(((key or "*", given[key]) for key in prefixes(path) if key in given), (None, None))
+    if glob is None:
+        return default if isinstance(default, AutoRules) and not is_function(option) else None
+    return None if glob == "*" and isinstance(value, Rule) else value
+
+
+def _route(
+    automatic: Mapping[str, AutoRules], shapes: Mapping[str, tuple[int, ...]], declared: Mapping[str, AxisNames]
+) -> dict[str, Any]:
+    rules = {path: auto.rule(Weight(path, shapes, declared)) for path, auto in automatic.items()}
+    if unclear := {path: rule for path, rule in rules.items() if isinstance(rule, Unclear)}:
+        raise unclear_error(unclear, shapes)
+    return rules
+
+
 def _call_on_params(name: str, option: Any, params: PyTree) -> PyTree:
     if isinstance(option, type):
         raise ValueError(f"{name} is the class {option.__name__}. Write {option.__name__}().")
     try:
         return option(params)
     except TypeError as error:
+        if takes_trees(option) or not _takes_a_step(option):
+            raise  # The function's own fault.
         raise ValueError(
             f"{name} is a function, but does not take the parameters. For ratios by step, use Scheduled(fn)."
         ) from error
+
+
+def _takes_a_step(fn: Callable[[Any], Any]) -> bool:
+    try:
+        fn(np.int32(0))
+    except Exception:  # The caller reports the first error.
+        return False
+    return True
 
 
 def _match_globs(name: str, option: ByPath, paths: Collection[str], hidden: set[str]) -> dict[str, Any]:

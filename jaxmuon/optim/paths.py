@@ -27,9 +27,11 @@ def leaves_by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -
     return leaves
 
 
-def map_with_path(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+def map_with_path(
+    fn: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> PyTree:
     """Like `jax.tree.map`, but `fn` takes the leaf's path first."""
-    return jax.tree.map_with_path(lambda keys, *leaves: fn(_path(keys), *leaves), tree, *rest)
+    return jax.tree.map_with_path(lambda keys, *leaves: fn(_path(keys), *leaves), tree, *rest, is_leaf=is_leaf)
 
 
 def replace_leaves(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:

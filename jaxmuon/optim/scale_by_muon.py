@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
 from jaxmuon.optim.arrays import ArrayOrShape, Scalar
+from jaxmuon.optim.boxes import DeclaredAxes
 from jaxmuon.optim.checks import checked_moment_dtype
 from jaxmuon.optim.directions import MuonDirection, Scaling
 from jaxmuon.optim.gradients import none_as_masked
@@ -56,10 +57,10 @@ def scale_by_muon(
     if callable(momentum):
         raise ValueError("scale_by_muon counts no steps: schedule momentum in jaxmuon.muon, or by inject_hyperparams.")
     direction = MuonDirection.checked(momentum, nesterov, scaling, scale, newton_schulz)
-    dtype = checked_moment_dtype(mu_dtype)
+    dtype, declared = checked_moment_dtype(mu_dtype), DeclaredAxes()
 
     def init(params: PyTree) -> ScaleByMuonState:
-        _resolve_muon_rules(rules, params)  # So that a bad rule fails here, and not at the first update.
+        _resolve_muon_rules(rules, params, declared)  # So that a bad rule fails here, and not at the first update.
         layout = leaves_by_path(resolve_shardings(shardings, params))
 
         def zeros(path: str, weight: ArrayOrShape) -> Array:
@@ -75,15 +76,15 @@ def scale_by_muon(
             raise ValueError(f"There is a gradient for {min(unknown)}, which the state has no momentum for.")
         layout = leaves_by_path(resolve_shardings(shardings, given))
         mu = {path: constrain(direction.first_moment(old_mu[path], g), layout.get(path)) for path, g in grads.items()}
-        results = direction.orthogonalized(mu, grads, _resolve_muon_rules(rules, given), layout)
+        results = direction.orthogonalized(mu, grads, _resolve_muon_rules(rules, given, declared), layout)
         steps = replace_leaves(updates, {path: scale * x for path, x in results.items()})
         return steps, ScaleByMuonState(replace_leaves(state.mu, {path: x.astype(dtype) for path, x in mu.items()}))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _resolve_muon_rules(rules: PerParameter, params: PyTree) -> dict[str, Muon]:
-    resolved = leaves_by_path(resolve_rules(rules, params, _LAST_TWO_AXES))
+def _resolve_muon_rules(rules: PerParameter, params: PyTree, declared: DeclaredAxes) -> dict[str, Muon]:
+    resolved = leaves_by_path(resolve_rules(rules, params, _LAST_TWO_AXES, declared))
     for path, rule in resolved.items():
         if not isinstance(rule, Muon) or rule.hyperball or rule.normuon:
             raise ValueError(f"rules of {path} is {rule}, which needs jaxmuon.muon and not scale_by_muon.")

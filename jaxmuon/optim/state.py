@@ -10,9 +10,10 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxmuon.optim import normuon
 from jaxmuon.optim.arrays import ArrayOrShape
+from jaxmuon.optim.boxes import with_nnx_placeholders, without_axis_names
 from jaxmuon.optim.leaf_options import LeafOptions
 from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule, is_normuon
+from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule, as_tuple, is_normuon
 from jaxmuon.optim.sharding import constrain, float32_zeros_like
 
 _Moment = PyTree  # An array, or `optax.MaskedNode` where the rule keeps none.
@@ -55,7 +56,12 @@ def initial_state(params: PyTree, options: Mapping[str, LeafOptions], mu_dtype: 
         return constrain(float32_zeros_like(weight), sharding) if isinstance(rule, AdamW) else optax.MaskedNode()
 
     mu, nu = map_with_path(first_moment, params), map_with_path(second_moment, params)
-    return MuonState(jnp.zeros((), jnp.int32), mu, nu)
+    reduced_axes = {
+        path: [axis % jnp.ndim(weight) for axis in as_tuple(rule.in_axes)]
+        for path, weight in leaves_by_path(params).items()
+        if is_normuon(rule := options[path].rule)
+    }
+    return with_nnx_placeholders(MuonState(jnp.zeros((), jnp.int32), mu, without_axis_names(nu, reduced_axes)))
 
 
 def check_state(state: PyTree, weights: Mapping[str, ArrayOrShape], options: Mapping[str, LeafOptions]) -> None:

@@ -13,8 +13,10 @@ import optax
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxmuon.optim.checks import is_traced
+from jaxmuon.optim.gradients import paths_of_none
 from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path
 from jaxmuon.optim.sharding import shard_like, varying_axes
+from jaxmuon.optim.tied_rules import hidden_copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +118,8 @@ def tied(tx: optax.GradientTransformation, ties: Ties) -> optax.GradientTransfor
         if not jax.tree.leaves(params):
             return inner.init(params)  # `optax.tree_map_params` calls this on a placeholder.
         _warn_of_unequal_copies(params, ties)
-        return inner.init(owners(params))
+        with hidden_copies(owner_of_copies(ties)):
+            return inner.init(owners(params))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, PyTree]:
         grads = deduplicate(updates, ties)
@@ -124,8 +127,8 @@ def tied(tx: optax.GradientTransformation, ties: Ties) -> optax.GradientTransfor
         owner_steps, state = inner.update(grads, state, weights, **extra_args)
         steps = leaves_by_path(owner_steps)
         for owner, *copies in ties.groups:
-            for copy in copies:
-                steps[_path(copy)] = _orient(steps[_path(owner)], copy)
+            if owner in steps:  # Or its gradient is None.
+                steps |= {_path(copy): _orient(steps[_path(owner)], copy) for copy in copies}
         return map_with_path(lambda path, grad: shard_like(steps[path], grad), updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -137,10 +140,15 @@ def owner_of_copies(ties: Ties) -> dict[str, str]:
 
 
 def _copies_by_owner(tree: PyTree, ties: Ties) -> dict[str, list[Array]]:
-    """Each weight's copies, the owner first, all oriented and sharded as the owner is."""
+    """Each weight's copies, the owner first, all oriented and sharded as the owner is. None has no copies."""
     leaves, copies_by_owner = leaves_by_path(tree), {}
+    absent = paths_of_none(tree, [_path(copy) for group in ties.groups for copy in group])
     for group in ties.groups:
+        if absent.issuperset(map(_path, group)):
+            continue
         for path in map(_path, group):
+            if path in absent:
+                raise ValueError(f"Ties names {path}, which is no leaf but None, though not all of its copies are.")
             if path not in leaves:
                 raise ValueError(f"Ties names {path}, which is no leaf. The closest is {closest(path, leaves)}.")
         copies = [_orient(jnp.asarray(leaves[_path(name)]), name) for name in group]

@@ -98,7 +98,7 @@ def test_bad_iteration_settings_are_named(options):
 @pytest.mark.parametrize(
     "shapes",
     [
-        {"conv/kernel": (3, 3, 2, 2)},
+        {"conv_or_experts/kernel": (2, 3, 2, 2)},
         {"dense_general/kernel": (8, 2, 4), "dense_general/bias": (2, 4)},
         {"layers_or_heads/query/kernel": (8, 8, 4), "layers_or_heads/out/kernel": (8, 4, 8)},
     ],

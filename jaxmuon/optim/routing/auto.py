@@ -1,0 +1,146 @@
+"""`auto_rules`: which leaves are hidden matrices, and along which axes."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Collection
+from typing import Literal
+
+from jaxmuon.optim.routing import convolutions
+from jaxmuon.optim.routing.attention import attention_rule
+from jaxmuon.optim.routing.weight import Unclear, Weight
+from jaxmuon.optim.rules import AdamW, Muon, Rule
+
+Layout = Literal["in_out", "out_in"]
+
+# Slashes keep "head" from matching MultiHeadDotProductAttention.
+_USUAL_EXCLUDES = ("embed", "/wte/", "/wpe/", "/head/", "lm_head", "/classifier/", "logits", "logitdense", "router")
+_NON_MATRICES = re.compile(r"embedding|scale|bias|cls|(cls|class|mask|reg|register|dist)_tokens?")
+_LINEAR_MAPS = ("kernel", "weight", "w")
+_NORM = re.compile(r"norm_?\d*$|^ln(_|\d|$)", re.IGNORECASE)
+_TRANSPOSED = Muon(in_axes=-1, out_axes=-2)
+_STACK = "a stack of matrices"
+_CHANNELS_FIRST = "a convolution [out, in, *window]"
+_MOST_LAYERS_PER_INPUT = 4  # Beyond this, the first axis of a kernel is more likely its input than its layers.
+_FEWEST_INPUTS = 32  # A last axis as long as this is no window.
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoRules:
+    """What `auto_rules` returns. It is not callable, so `optax.inject_hyperparams` does not take it for a schedule."""
+
+    exclude: tuple[str, ...]
+    layout: Layout = "in_out"
+
+    def rule(self, weight: Weight) -> Rule | Unclear:
+        if len(weight.shape) < 2 or self.excludes(weight.path):
+            return AdamW()
+        found = _in_out_rule(weight) if self.layout == "in_out" else _out_in_rule(weight)
+        if isinstance(found, Unclear):
+            return Unclear(tuple((weight.on_leaf(rule), meaning) for rule, meaning in found.readings))
+        return weight.on_leaf(found)
+
+    def excludes(self, path: str) -> bool:
+        """Whether its name alone gives a leaf AdamW."""
+        is_listed = any(text.lower() in f"/{path.lower()}/" for text in self.exclude)
+        return is_listed or bool(_NON_MATRICES.fullmatch(posixpath.basename(path)))
+
+
+def auto_rules(exclude: Collection[str] = _USUAL_EXCLUDES, *, layout: Layout = "in_out") -> AutoRules:
+    """Gives Muon to hidden matrices and stacks of them, and AdamW to the rest.
+
+    AdamW goes to vectors of any rank, class tokens, depthwise kernels, Flax's `embedding`, `scale` and `bias` leaves,
+    and excluded paths. It knows the axes of convolutions, of Flax's attention and of Gemma's einsums, and finds a
+    scanned axis by its name in Flax's metadata. Leaves whose axes are unclear raise one error, with rules to copy.
+
+    Args:
+        exclude: Strings to look for in `/path/`, in any letter case. By default, the usual names of embeddings,
+            heads and routers.
+        layout: `in_out` for Flax's matrices `[in, out]` and convolutions `[*window, in, out]`. `out_in` for
+            Equinox's `[out, in]` and `[out, in, *window]`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxmuon
+        >>> params = {"bias": jnp.zeros(4), "gate": jnp.zeros((4, 2)), "up": jnp.zeros((4, 8))}
+        >>> rules = jaxmuon.resolve(jaxmuon.auto_rules(exclude=["gate"]), params)
+        >>> {path: type(rule).__name__ for path, rule in rules.items()}
+        {'bias': 'AdamW', 'gate': 'AdamW', 'up': 'Muon'}
+        >>> print(jaxmuon.resolve(jaxmuon.auto_rules(layout="out_in"), params)["up"])
+        Muon(in_axes=-1, out_axes=-2)
+    """
+    strings = (exclude,) if isinstance(exclude, str) else exclude
+    if not isinstance(strings, list | tuple | set | frozenset) or not all(isinstance(text, str) for text in strings):
+        raise ValueError("exclude must be a list of strings. As an option, write auto_rules() with its parentheses.")
+    if layout not in ("in_out", "out_in"):
+        raise ValueError(f"layout must be 'in_out' or 'out_in', but is {layout!r}.")
+    return AutoRules(tuple(strings), layout)
+
+
+AUTO_RULES = auto_rules()
+
+
+def _in_out_rule(weight: Weight) -> Rule | Unclear:
+    rank = len(weight.shape)
+    if rank == 2:
+        is_row_vector = weight.shape[0] == 1 and weight.name not in _LINEAR_MAPS
+        return AdamW() if is_row_vector else Muon()
+    if convolutions.is_channels_first(weight):
+        meaning = f'{_CHANNELS_FIRST} (for a whole Equinox model, write "*": auto_rules(layout="out_in"))'
+        return Unclear(((convolutions.channels_first_rule(weight), meaning), (Muon(), _STACK)))
+    if rule := attention_rule(weight):
+        return rule
+    if _holds_vectors(weight):
+        return AdamW()
+    if convolutions.is_channels_last(weight):
+        return convolutions.channels_last(rank)
+    return Muon() if rank == 3 and _is_stack(weight) else _unclear_in_out(weight)
+
+
+def _holds_vectors(weight: Weight) -> bool:
+    """A class token `[1, 1, width]`, a gain `[channels, 1, 1]` or a depthwise kernel `[*window, 1, channels]`."""
+    if weight.name in _LINEAR_MAPS:
+        return convolutions.is_depthwise(weight)
+    return 1 in weight.shape[-2:]
+
+
+def _is_stack(weight: Weight) -> bool:
+    """Whether a leaf of rank 3 is a stack of matrices, and not a `DenseGeneral` or scanned along its second axis."""
+    if weight.name != "kernel":
+        return True
+    count, n_in, n_out = weight.shape
+    if weight.bias is not None:
+        return weight.bias in ((count, n_out), (count, 1, n_out))
+    has_few_layers = count < _MOST_LAYERS_PER_INPUT * n_in or "lora" in weight.path.lower()  # Its rank is small.
+    return has_few_layers and not weight.layer.startswith("DenseGeneral")
+
+
+def _unclear_in_out(weight: Weight) -> Unclear:
+    shape, rank = weight.shape, len(weight.shape)
+    stack, flattened = (Muon(), _STACK), (convolutions.channels_last(rank), "a convolution [*window, in, out]")
+    if weight.name == "weight":
+        return Unclear((stack, (convolutions.channels_first(rank), _CHANNELS_FIRST)))
+    if rank > 3:
+        looks_like_window = len(set(shape[:-2])) == 1 or weight.bias == shape[-1:]
+        return Unclear((flattened, stack) if looks_like_window else (stack, flattened))
+    two_outputs = Muon(in_axes=0, out_axes=(1, 2)), "[in, heads, size]"
+    scanned_second = Muon(in_axes=0, out_axes=2), "[in, layers, out]"
+    if weight.bias == shape[-1:]:
+        return Unclear(((flattened[0], "[heads, size, out] or a convolution"), stack))
+    if weight.bias == (shape[2], shape[1]):
+        return Unclear((scanned_second, two_outputs, stack))
+    return Unclear((two_outputs, scanned_second, flattened, stack))
+
+
+def _out_in_rule(weight: Weight) -> Rule | Unclear:
+    shape, rank = weight.shape, len(weight.shape)
+    if weight.name == "weight" and _NORM.search(weight.layer):  # Equinox's name for a gain, which a stack gives rank 2.
+        return AdamW()
+    if rank > 2 and convolutions.is_channels_first(weight):
+        return convolutions.channels_first_rule(weight)
+    if weight.name != "weight" and 1 in shape[-2:]:
+        return AdamW()
+    is_stack = weight.bias == shape[:-1] or (rank == 3 and (weight.name != "weight" or shape[-1] >= _FEWEST_INPUTS))
+    if rank == 2 or is_stack:
+        return _TRANSPOSED
+    return Unclear(((_TRANSPOSED, _STACK), (convolutions.channels_first(rank), _CHANNELS_FIRST)))
