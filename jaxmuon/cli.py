@@ -6,10 +6,13 @@ import gc
 import importlib.metadata
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
+
+from jaxmuon.console import show
 
 if TYPE_CHECKING:
     from jaxmuon.training.config.settings import Config
@@ -63,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--devices", metavar="N", type=int, help="list the best layouts that fit so many of the target")
     plan.add_argument("--compile", action="store_true", help="also compile the step, for the target or else for CPU")
     plan.add_argument("--hlo", metavar="FILE", type=Path, help="compile the step, and write it as text")
+    plan.add_argument("--weights", action="store_true", help="also list each weight's rule, ratio and decay")
     plan.add_argument("--json", action="store_true", help="print one JSON object")
 
     prepare = commands.add_parser("prepare", help="tokenise text into a Megatron .bin and .idx pair")
@@ -120,6 +124,19 @@ def _checking() -> Iterator[None]:
         _fail(error)
 
 
+@contextlib.contextmanager
+def _tidying_on_signals() -> Iterator[None]:
+    """Has them unwind the stack as Ctrl-C does, so that temporary files are removed."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _fail(error: Exception) -> NoReturn:
     if (family := sys.modules.get("jaxmuon.models.family")) and family.is_from_model_code(error):
         raise error
@@ -159,8 +176,9 @@ def _plan(arguments: argparse.Namespace) -> None:
 
     with _checking():
         config, compile = load_config(arguments.config, arguments.overrides), arguments.compile or bool(arguments.hlo)
-        plan = plan_run(config, arguments.target, devices=arguments.devices, compile=compile, hlo=arguments.hlo)
-    print(json.dumps(plan) if arguments.json else describe_plan(plan))
+        options = {"devices": arguments.devices, "hlo": arguments.hlo, "weights": arguments.weights}
+        plan = plan_run(config, arguments.target, compile=compile, **options)
+    show(json.dumps(plan) if arguments.json else describe_plan(plan))
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
@@ -168,16 +186,16 @@ def _prepare(arguments: argparse.Namespace) -> None:
     from jaxmuon.data.prepare import describe_nulls, prepare
     from jaxmuon.data.tokenizer import describe_ending, load_tokenizer
 
-    with _checking():
+    with _checking(), _tidying_on_signals():
         prefix = _local_path("--out", arguments.out.removesuffix(".bin").removesuffix(".idx"))
         if os.path.basename(arguments.out) in ("", ".", ".."):
             raise ValueError(f"--out is a folder. Give the start of the files' names too, as in {prefix / 'corpus'}.")
         found, tokenizer = find_files(arguments.files, arguments.text_key), load_tokenizer(arguments.tokenizer)
         text_key = DEFAULT_TEXT_KEY if arguments.text_key is None else arguments.text_key
         documents, tokens, nulls = prepare(found.files, tokenizer, prefix, text_key)
-    print(f"Files      {found.describe()}")
-    print(f"Documents  {documents:,}{describe_nulls(nulls)}")
-    print(f"Tokens     {tokens:,}, {describe_ending(tokenizer)}, in {prefix}.bin and .idx")
+    show(f"Files      {found.describe()}")
+    show(f"Documents  {documents:,}{describe_nulls(nulls)}")
+    show(f"Tokens     {tokens:,}, {describe_ending(tokenizer)}, in {prefix}.bin and .idx")
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -186,7 +204,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from jaxmuon.training import export
 
     jax.config.update("jax_platforms", "cpu")  # The run itself may be using the accelerators.
-    with _checking():
+    with _checking(), _tidying_on_signals():
         export(arguments.folder, arguments.out, dtype=arguments.dtype, step=arguments.step)
 
 
@@ -195,4 +213,4 @@ def _plot(arguments: argparse.Namespace) -> None:
 
     with _checking():
         plot_runs([_local_path("RUN_DIR", name) for name in arguments.folders], _local_path("--out", arguments.out))
-    print(f"Wrote {arguments.out}.")
+    show(f"Wrote {arguments.out}.")

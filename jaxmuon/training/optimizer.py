@@ -11,17 +11,18 @@ from jaxtyping import Array, Int, PyTree
 
 import jaxmuon
 from jaxmuon.models.ops import Architecture, Kernels
-from jaxmuon.models.weights import Declaration, declaration_of
-from jaxmuon.optim import leaves_by_path, map_with_path, matrix_shapes, resolve_argument
-from jaxmuon.training.config.settings import Config, OptimizerConfig
+from jaxmuon.optim import leaves_by_path, map_with_path, matrix_shapes
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.per_weight import lr_ratios, trained_mask, update_rules, weight_decays
 from jaxmuon.training.stages import StagedModel
 
 MUON_KERNELS: dict[Architecture | None, str] = {"hopper": "Mosaic symmetric product", "tpu": "Pallas symmetric product"}
+_PASSED_ON = {"cautious_decay", "nesterov", "scaling", "scale", "normuon_beta", "adam_b1", "adam_b2", "adam_eps"}
 
 
-def build_schedule(config: Config) -> optax.Schedule:
+def build_schedule(config: Config, peak: float | None = None) -> optax.Schedule:
     """A linear warm-up whose first step already moves, then half a cosine that ends at the last step."""
-    peak, warmup = config.optimizer.learning_rate, max(config.optimizer.warmup_steps, 1)
+    peak, warmup = config.optimizer.learning_rate if peak is None else peak, max(config.optimizer.warmup_steps, 1)
     rise = optax.linear_schedule(peak / warmup, peak, warmup - 1)
     fall = optax.cosine_decay_schedule(peak, max(config.steps - warmup, 1), config.optimizer.final_lr_fraction)
     return optax.join_schedules([rise, fall], [warmup - 1])
@@ -30,28 +31,37 @@ def build_schedule(config: Config) -> optax.Schedule:
 def build_optimizer(
     config: Config, model: StagedModel, moments_since: Mapping[str, int], kernel: bool = False
 ) -> optax.GradientTransformation:
-    settings, pipe, plain, depths = config.optimizer, model.pipe, model.abstract_params, model.depths()
-    ratios = resolve_argument("optimizer.lr_ratio", jaxmuon.by_path(settings.lr_ratio), plain, default=1.0)
-    ratios = pipe.stack_options(map_with_path(lambda path, ratio: ratio * settings.layer_decay ** depths[path], ratios))
-    starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), plain))
-    rules, frozen = pipe.stack_options(_rules(config, model)), frozen_slots(config, model)
+    pipe, frozen, clip_norm = model.pipe, frozen_slots(config, model), config.optimizer.clip_norm
+    starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
     tx = jaxmuon.muon(
-        build_schedule(config),
-        lr_ratio={stack: ratio * ~frozen[stack] for stack, ratio in ratios.items()},
-        rules={stack: jaxmuon.Frozen() if frozen[stack].all() else rule for stack, rule in rules.items()},
-        weight_decay=settings.weight_decay,
-        weight_decay_mask=pipe.stack_options(jax.tree.map(lambda leaf: leaf.ndim > 1, plain)),
-        momentum=settings.momentum,
-        scaling="rms",
-        newton_schulz=newton_schulz(config, kernel),
-        adam_b1=settings.adam_b1,
-        adam_b2=settings.adam_b2,
-        adam_eps=settings.adam_eps,
+        lr_ratio={stack: x * ~frozen[stack] for stack, x in pipe.stack_options(lr_ratios(config, model)).items()},
+        rules={
+            stack: jaxmuon.Frozen() if frozen[stack].all() else x for stack, x in _stack_rules(config, model).items()
+        },
+        weight_decay=_scheduled_decays(config, pipe.stack_options(weight_decays(config, model))),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
         shardings=pipe.shardings,
+        **_common_options(config, kernel),
     )
-    clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
+    clip = optax.identity() if clip_norm is None else jaxmuon.clip_by_global_norm(clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
+
+
+def describe_weights(config: Config, model: StagedModel) -> str:
+    """A table of what each weight gets, at the end of the warm-up."""
+    rules = jax.tree.map(
+        lambda rule, is_trained: rule if is_trained else jaxmuon.Frozen(),
+        update_rules(config, model),
+        trained_mask(config, model),
+    )
+    return jaxmuon.describe(
+        model.abstract_params,
+        step=max(config.optimizer.warmup_steps - 1, 0),
+        rules=rules,
+        lr_ratio=lr_ratios(config, model),
+        weight_decay=_scheduled_decays(config, weight_decays(config, model)),
+        **_common_options(config, kernel=False),
+    )
 
 
 def update_count(state: Mapping[str, Any]) -> Int[Array, ""]:
@@ -61,24 +71,19 @@ def update_count(state: Mapping[str, Any]) -> Int[Array, ""]:
 
 def frozen_slots(config: Config, model: StagedModel) -> dict[str, Any]:
     """For each stack, which of its weights are frozen, as booleans `[stage, slot]`. Padding counts as frozen."""
-    plain = model.abstract_params
-    frozen = resolve_argument("optimizer.frozen", jaxmuon.by_path(config.optimizer.frozen), plain, default=False)
+    return jax.tree.map(np.logical_not, model.pipe.stack_options(trained_mask(config, model)))
 
-    def is_trained(path: str, is_frozen: bool) -> bool:
-        return not is_frozen and declaration_of(model.variables[path]).rule != jaxmuon.Frozen()
 
-    trained = map_with_path(is_trained, frozen)
-    if not any(jax.tree.leaves(trained)):
-        raise ValueError(
-            "optimizer.frozen freezes every weight. The first glob that matches wins: put exceptions first."
-        )
-    return jax.tree.map(np.logical_not, model.pipe.stack_options(trained))
+def held_weights(config: Config, model: StagedModel) -> set[str]:
+    """Those that must keep their bits: frozen, or at a ratio of 0."""
+    trained, ratios = leaves_by_path(trained_mask(config, model)), leaves_by_path(lr_ratios(config, model))
+    return {path for path, ratio in ratios.items() if not (ratio and trained[path])}
 
 
 def muon_shapes(config: Config, model: StagedModel) -> list[tuple[int, int]]:
     """The distinct shapes of the matrices that Muon orthogonalises."""
     shapes = set()
-    for path, rule in leaves_by_path(_rules(config, model)).items():
+    for path, rule in leaves_by_path(update_rules(config, model)).items():
         if isinstance(rule, jaxmuon.Muon):
             shapes |= set(matrix_shapes(model.variables[path].shape, rule))
     return sorted(shapes)
@@ -89,22 +94,36 @@ def uses_muon_kernel(kernels: Kernels) -> bool:
 
 
 def newton_schulz(config: Config, kernel: bool) -> jaxmuon.NewtonSchulz:
-    return jaxmuon.NewtonSchulz(dtype=jnp.float32 if config.dtype == "float32" else None, kernel=kernel)
+    settings = config.optimizer.newton_schulz.model_dump()
+    dtype = settings.pop("dtype") or ("float32" if config.dtype == "float32" else None)
+    return jaxmuon.NewtonSchulz(**settings, dtype=dtype and jnp.dtype(dtype), kernel=kernel)
 
 
-def _rules(config: Config, model: StagedModel) -> PyTree:
-    plain = model.abstract_params
-    rules = map_with_path(lambda path, _: _rule(declaration_of(model.variables[path]), config.optimizer), plain)
+def _common_options(config: Config, kernel: bool) -> dict[str, Any]:
+    """The arguments of `muon` that are the same for all weights."""
+    settings = config.optimizer
+    adam_peak, momentum = settings.adam_learning_rate, settings.momentum
+    if settings.momentum_warmup_steps:
+        momentum = optax.linear_schedule(settings.initial_momentum, momentum, settings.momentum_warmup_steps)
+    return settings.model_dump(include=_PASSED_ON) | {
+        "learning_rate": build_schedule(config),
+        "adam_learning_rate": None if adam_peak is None else build_schedule(config, adam_peak),
+        "momentum": momentum,
+        "newton_schulz": newton_schulz(config, kernel),
+        "mu_dtype": None if settings.mu_dtype == "float32" else settings.mu_dtype,
+    }
+
+
+def _scheduled_decays(config: Config, decays: PyTree) -> Any:
+    if (final := config.optimizer.final_weight_decay_fraction) == 1:
+        return decays
+    fraction = optax.linear_schedule(1.0, final, config.steps - 1)
+    return jaxmuon.Scheduled(lambda step: jax.tree.map(lambda decay: decay * fraction(step), decays))
+
+
+def _stack_rules(config: Config, model: StagedModel) -> dict[str, Any]:
+    rules = update_rules(config, model)
     try:
-        return jaxmuon.resolve(rules, plain)
+        return model.pipe.stack_options(rules)
     except ValueError as error:
-        raise ValueError(f"{error} In a family, the weight declares it: kernel_metadata=declare(rule=RULE).") from None
-
-
-def _rule(declared: Declaration, settings: OptimizerConfig) -> Any:
-    if settings.name == "adamw" or declared.rule == "adamw":
-        return jaxmuon.AdamW()
-    if declared.rule == "muon":
-        split = jaxmuon.Split(-1, declared.muon_split) if declared.muon_split and settings.muon_split else None
-        return jaxmuon.Muon(split=split)
-    return declared.rule or jaxmuon.auto_rules()
+        raise ValueError(f"optimizer.rules and optimizer.hyperball must treat like layers alike. {error}") from None

@@ -11,6 +11,7 @@ import numpy as np
 import pydantic
 from jax.sharding import Mesh
 
+from jaxmuon.console import show
 from jaxmuon.models.family import family_of
 from jaxmuon.training.agreement import check_same_settings, failing_together
 from jaxmuon.training.checks import Outcome, check_kernels, without_failed
@@ -73,7 +74,7 @@ def self_test(first: Trainer, small: Trainer) -> bool:
     config, mesh, problems = small.config, small.mesh, []
     with contextlib.nullcontext() if is_main_process() else contextlib.redirect_stdout(None):
         kind = mesh.devices.flat[0].device_kind
-        print(f"{mesh.size} of {jax.device_count()} devices ({kind}), {config.dtype}, jax {jax.__version__}\n")
+        show(f"{mesh.size} of {jax.device_count()} devices ({kind}), {config.dtype}, jax {jax.__version__}\n")
         _print_row("Check", "Shapes", "Forward", "Backward", "Result")
         outcomes = itertools.chain(check_kernels(first), _check_small(small))
         for name, shapes, errors, problem in outcomes:
@@ -132,4 +133,4 @@ def _two_steps(trainer: Trainer) -> np.ndarray:
 
 
 def _print_row(name: str, shapes: str, forward: str, backward: str, result: str) -> None:
-    print(f"{name:<25} {shapes:<36} {forward:>8} {backward:>8}  {result}", flush=True)
+    show(f"{name:<25} {shapes:<36} {forward:>8} {backward:>8}  {result}")

@@ -19,6 +19,7 @@ from jaxmuon.models.ops import choices_saveable, products_saveable
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import BATCH_AXES
+from jaxmuon.training.qk_clip import MAX_STATS, sow_largest_logits
 from pipeline import Pipeline, Shared, balanced_layout
 
 Stacks = dict[str, Any]
@@ -36,6 +37,7 @@ class StagedModel:
 
     Attributes:
         variables: The model's abstract variables, by path.
+        layers: Its `PipelineLayer`s, by name and in order.
         costs: Each layer's multiply-adds for a token, by name and in order.
         chunks: The names of the layers in each chunk.
         pipe: The pipeline.
@@ -50,10 +52,10 @@ class StagedModel:
         self._model = abstract_model(self._family, self._axes)
         self.variables = variables_by_path(self._model)
         self.is_random = bool(nnx.state(self._model, nnx.RngState))
-        self._layers = self._layers_of(self._model)
-        self.costs = {name: active_size(x.module) if x.cost is None else x.cost for name, x in self._layers.items()}
+        self.layers = self._layers_of(self._model)
+        self.costs = {name: active_size(x.module) if x.cost is None else x.cost for name, x in self.layers.items()}
         self.chunks = self.balance(mesh.shape["stage"] * config.pipeline.chunks_per_stage)
-        self.pipe = self.evaluation_pipe = self._pipeline(self._layers)
+        self.pipe = self.evaluation_pipe = self._pipeline(self.layers)
         self._check_variables()
         self.abstract_params = self.pipe.abstract_params()
         deterministic = nnx.clone(self._model)
@@ -94,21 +96,21 @@ class StagedModel:
     @functools.cached_property
     def owners(self) -> dict[str, str]:
         """For each variable, the name of the first layer to use it."""
-        uses = {f"{name}/{path}": name for name, x in self._layers.items() for path in variables_by_path(x.module)}
+        uses = {f"{name}/{path}": name for name, x in self.layers.items() for path in variables_by_path(x.module)}
         return {path: uses[path] for path in self.variables}
 
     def depths(self) -> dict[str, int]:
         """For each variable, how far the first layer to use it is below the top."""
         by_layer = {
-            name: len(self._layers) - index if layer.depth is None else layer.depth
-            for index, (name, layer) in enumerate(self._layers.items(), 1)
+            name: len(self.layers) - index if layer.depth is None else layer.depth
+            for index, (name, layer) in enumerate(self.layers.items(), 1)
         }
         return {path: by_layer[name] for path, name in self.owners.items()}
 
     def balance(self, chunks: int) -> list[list[str]]:
         """The names of the layers in each of so many chunks of like cost."""
         groups: list[list[str]] = []
-        for name, layer in self._layers.items():
+        for name, layer in self.layers.items():
             if layer.with_previous and groups:
                 groups[-1].append(name)
             else:
@@ -118,6 +120,8 @@ class StagedModel:
         return [[name for group in itertools.islice(remaining, count) for name in group] for count in counts]
 
     def _layers_of(self, model: nnx.Module) -> dict[str, PipelineLayer]:
+        if self._config.optimizer.qk_clip:
+            sow_largest_logits(model)
         with model_code():
             layers = self._family.pipeline_layers(model, self._config.loss)
         if not (isinstance(layers, dict) and layers and all(isinstance(x, PipelineLayer) for x in layers.values())):
@@ -136,6 +140,7 @@ class StagedModel:
             layout=[len(chunk) for chunk in self.chunks],
             costs=list(self.costs.values()),
             policy=_POLICIES[config.pipeline.recompute],
+            max_stats=MAX_STATS if config.optimizer.qk_clip else (),
             batch_axes=BATCH_AXES,
             specs={path: spec for path, x in self.variables.items() if len(spec := declaration_of(x).sharding)},
             shard_weights="layer" if config.mesh.fsdp else True,

@@ -22,7 +22,15 @@ from jaxmuon.models.weights import dtype_of
 from jaxmuon.optim import leaves_by_path
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import BATCH_AXES
-from jaxmuon.training.optimizer import build_optimizer, build_schedule, frozen_slots, update_count, uses_muon_kernel
+from jaxmuon.training.optimizer import (
+    build_optimizer,
+    build_schedule,
+    frozen_slots,
+    held_weights,
+    update_count,
+    uses_muon_kernel,
+)
+from jaxmuon.training.qk_clip import QkClip
 from jaxmuon.training.stages import Stacks, StagedModel
 from jaxmuon.training.state import TrainState, with_shardings
 
@@ -78,6 +86,8 @@ class Trainer:
             place.stack: dtype_of(self.model.variables[path], config.dtype) for path, place in places.items()
         }
         self._tx: Any = build_optimizer(config, self.model, self.moments_since, uses_muon_kernel(self.kernels))
+        limit = config.optimizer.qk_clip
+        self._qk_clip = QkClip(limit, self.model.layers, places, held_weights(config, self.model)) if limit else None
 
         params, model_state = self.pipe.abstract_stacks()
         shapes = jax.eval_shape(self._start, params, model_state)
@@ -200,6 +210,8 @@ class Trainer:
         grads = {stack: self._without_frozen(stack, grad) for stack, grad in grads.items()}
         updates, optimizer = self._tx.update(grads, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
+        if self._qk_clip:
+            params = self._qk_clip.clip(params, stats)
         stepped = TrainState(params, self._after_step(state.model_state, stats), optimizer)
 
         norm = jaxmuon.global_norm(grads)
@@ -210,6 +222,8 @@ class Trainer:
             "learning_rate": jnp.float32(build_schedule(self.config)(update_count(state.optimizer))),
             "skipped": ~is_finite,
         }
+        if self._qk_clip:
+            metrics["max_attention_logit"] = self._qk_clip.largest_logit(stats)
         return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
 
     def _without_frozen(self, stack: str, grad: Array) -> Array:

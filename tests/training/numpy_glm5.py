@@ -21,6 +21,7 @@ def cross_entropy(logits, targets):
 class NumpyGlm5:
     def __init__(self, folder, depths=1, mtp_input="before_norm", **changes):
         self.depths, self.mtp_input = depths, mtp_input
+        self.largest_logits = {}  # Of each head of each layer, over all calls.
         self.config = json.loads((folder / "config.json").read_text()) | changes
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         self.w = {name.removeprefix("model.").removesuffix(".weight"): np.float64(t) for name, t in tensors.items()}
@@ -74,7 +75,9 @@ class NumpyGlm5:
             logits = (
                 np.einsum("hd,shd->hs", q[t, :, :nope], kv[keys, :, :nope]) + q[t, :, nope:] @ latent[keys, rank:].T
             )
-            attention = softmax(logits / np.sqrt(q.shape[-1]))
+            logits /= np.sqrt(q.shape[-1])
+            self.largest_logits[at] = np.maximum(self.largest_logits.get(at, -np.inf), logits.max(-1))
+            attention = softmax(logits)
             outputs.append(np.einsum("hs,shd->hd", attention, kv[keys, :, nope:]).ravel())
             target = attention.mean(0)
             divergences.append(np.sum(target * np.log(target / softmax(scores[t, keys]))))

@@ -4,9 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+from flax import nnx
 
 from jaxmuon.cli import main
+from jaxmuon.models import save_pretrained
 from jaxmuon.training.checkpoint.restore import SavedStep
 
 DATA = Path(__file__).parents[1] / "data"
@@ -37,6 +40,14 @@ def saved_steps(folder):
 
 def saved_weights(folder, step):
     return dict(SavedStep(folder / "checkpoints" / str(step)).weights())
+
+
+def saved_with_noise(config, folder):
+    """Initial weights are so small, and norms so alike, that a wrong formula could pass."""
+    model, rng = config.model.build(nnx.Rngs(0)), np.random.default_rng(1)
+    nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
+    save_pretrained(model, folder)
+    return model
 
 
 def assert_same_course(lines, expected):

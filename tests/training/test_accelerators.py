@@ -78,9 +78,9 @@ def test_the_path_gives_the_references_gradients_on_every_axis(layout, reference
     ("recipe", "layout", "names"),
     [
         ("llama-1b", "mesh.stage=1", "Pallas attention"),
-        ("llama-1b", "mesh.stage=2 mesh.data=2 mesh.tensor=2", "Pallas attention"),
+        ("llama-1b", "mesh.stage=2 mesh.data=2 mesh.tensor=2 optimizer.qk_clip=100", "Pallas attention"),
         ("llama-1b", "mesh.data=2 mesh.tensor=2 mesh.fsdp=true", "Pallas attention"),
-        ("glm5-slice", "mesh.stage=1", "gathered attention, ragged_dot"),
+        ("glm5-slice", "mesh.stage=1 optimizer.qk_clip=100", "gathered attention, ragged_dot"),
         ("glm5-slice", f"{EVERY_AXIS} batch.microbatches=4", "gathered attention, ragged_all_to_all, ragged_dot"),
     ],
 )
@@ -116,6 +116,16 @@ def test_the_recipes_compile_for_an_h100_within_their_counts(recipe, most, kerne
     assert any("symmetric product" in launch.op.scope for launch in kernels)
     for scope, count in kernel_launches.items():  # None is recomputed.
         assert sum(launch.times for launch in kernels if scope in launch.op.scope) == count
+
+
+@pytest.mark.gpu_compiler
+@gpu_compiler
+def test_qk_clip_takes_its_logits_from_cudnn(tmp_path):
+    overrides = SMALL["llama-1b"], "optimizer.qk_clip=100", "optimizer.name=adamw", "mesh.tensor=2"
+    command = [*COMMAND, "plan", "llama-1b", *overrides, "--target", "h100", "--hlo", tmp_path / "step.txt"]
+    subprocess.check_output(command)
+    kernels = [launch for launch in roofline.launches((tmp_path / "step.txt").read_text()) if launch.kind == "kernel"]
+    assert sum(launch.times for launch in kernels if "attention" in launch.op.scope) == 8  # As many as without it.
 
 
 @pytest.mark.gpu_compiler

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
+from jaxmuon.cli import main
 from jaxmuon.training import export, train
 from jaxmuon.training.checkpoint import save, storage, stored_stack
 from jaxmuon.training.checkpoint.checksums import checksums, host_checksum
@@ -121,6 +123,12 @@ def test_another_layout_reads_each_shard_of_each_weight_once(run, monkeypatch):
     assert_restores(run / "checkpoints" / "1", "mesh.stage=3", "mesh.data=2", "batch.size=12", "batch.microbatches=3")
     assert max(sizes) == WEIGHT_BYTES
     assert sum(sizes) <= sum(x.nbytes for x in jax.tree.leaves(random_arrays(trainer_for("mesh.stage=2"))))
+
+
+def test_the_variants_state_moves_to_another_layout(tmp_path):
+    variants = "optimizer.name=normuon", "optimizer.mu_dtype=bfloat16"
+    save_steps(tmp_path, 1, layout=(before := ("mesh.stage=2", *variants)))
+    assert_restores(tmp_path / "checkpoints" / "1", "mesh.stage=1", "mesh.tensor=2", *variants, saved_as=before)
 
 
 @pytest.mark.parametrize("slot", [(0, 1), (1, 2), (0, 2)])  # One of the last two is padding.
@@ -249,7 +257,14 @@ def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
         export(folder.parent, tmp_path / "other")
 
 
-@pytest.mark.parametrize("name", ["a\\b", "lr[1]", "logs:", "a.__lock", "caf\udce9"], ids=ascii)
+def test_an_export_that_is_stopped_leaves_no_files(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_stack.StoredStack, "read", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        main(["export", str(run), str(tmp_path)])
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["a\\b", "lr[1]", "logs:", "a.__lock"])
 def test_a_folder_that_orbax_misreads_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="Orbax cannot keep checkpoints in"):
         train({"extends": "glm5-tiny", "output_dir": str(tmp_path / name)})

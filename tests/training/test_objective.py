@@ -6,22 +6,15 @@ import optax
 import pytest
 from flax import nnx
 from numpy_glm5 import NumpyGlm5
+from runs import saved_with_noise
 
-from jaxmuon.models import load_pretrained, save_pretrained
+from jaxmuon.models import load_pretrained
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 13), dtype=np.int32)
-
-
-def saved_with_noise(config, folder):
-    """Initial weights are so small, and norms so alike, that a wrong formula could pass."""
-    model, rng = config.model.build(nnx.Rngs(0)), np.random.default_rng(1)
-    nnx.update(model, jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(w.dtype), nnx.state(model)))
-    save_pretrained(model, folder)
-    return model
 
 
 def test_the_numpy_model_matches_transformers(data_dir):

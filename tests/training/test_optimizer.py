@@ -1,13 +1,17 @@
 """The trainer's optimizer, which sees stacks, against NumPy on the plain model's weights."""
 
+import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
+import jaxmuon
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.optimizer import build_optimizer, build_schedule
+from jaxmuon.training.planning.plan import plan_run
 from jaxmuon.training.stages import StagedModel
 
 
@@ -52,6 +56,98 @@ def test_first_update_of_every_weight(name):
         decay = 0.1 * params[path] if update.ndim > 1 else 0
         expected = -0.01 * ratio * (first_direction(path, grads[path] / norm, name) + decay)
         assert np.linalg.norm(update - expected) <= 1e-4 * np.linalg.norm(expected), path
+
+
+OPTIONS = {
+    "name": "normuon",
+    "rules": {"*/o_proj/*": "muon", "*/v_proj/*": "adamw"},
+    "hyperball": {"*/down_proj/*": True},
+    "learning_rate": 0.01,
+    "adam_learning_rate": 0.03,
+    "warmup_steps": 0,
+    "final_lr_fraction": 1,
+    "weight_decay": 0.4,
+    "weight_decay_ratio": {"layers/1/*/kernel": 0.5, "norm/*": 2},
+    "final_weight_decay_fraction": 0,
+    "cautious_decay": True,
+    "clip_norm": None,
+    "momentum": 0.9,
+    "initial_momentum": 0.5,
+    "momentum_warmup_steps": 2,
+    "nesterov": False,
+    "scaling": "spectral",
+    "scale": 0.7,
+    "newton_schulz": {"steps": 3, "coefficients": [[2, -1.5, 0.5]]},
+    "normuon_beta": 0.8,
+    "mu_dtype": "bfloat16",
+}
+LLAMA = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3}
+
+
+def with_every_option(*overrides):
+    settings = {"extends": "glm5-tiny", "output_dir": "a", "steps": 5, "model": LLAMA, "optimizer": OPTIONS}
+    return load_config(settings, overrides)
+
+
+def test_every_option_reaches_the_optimizer():
+    config = with_every_option("mesh.stage=2", "mesh.data=2")
+    model, rng = StagedModel(config, build_mesh(config)), np.random.default_rng(0)
+    pipe = model.pipe
+    params, *grads = (
+        jax.tree.map(lambda w: np.float32(rng.normal(size=w.shape)), pipe.abstract_params()) for _ in "pgg"
+    )
+    rules = {"*/o_proj/*": jaxmuon.Muon(), "*/v_proj/*": jaxmuon.AdamW()}
+    rules |= {
+        "*/down_proj/*": jaxmuon.Muon(normuon=True, hyperball=True),
+        "layers/*/kernel": jaxmuon.Muon(normuon=True),
+    }
+    decays = {"layers/1/*/kernel": 0.2, "norm/*": 0.8, "*/scale": 0.0, "*": 0.4}
+    by_hand = jaxmuon.muon(
+        0.01,
+        adam_learning_rate=0.03,
+        rules=jaxmuon.by_path(rules),
+        weight_decay=jaxmuon.by_path({glob: optax.linear_schedule(x, 0, 4) for glob, x in decays.items()}),
+        cautious_decay=True,
+        momentum=lambda step: 0.5 + 0.2 * step,
+        nesterov=False,
+        scaling="spectral",
+        scale=0.7,
+        newton_schulz=jaxmuon.NewtonSchulz(steps=3, coefficients=[(2, -1.5, 0.5)]),
+        normuon_beta=0.8,
+        adam_eps=1e-8,
+        mu_dtype="bfloat16",
+    )
+
+    def second_update(tx, params, grads):
+        update, state = jax.jit(tx.update), jax.jit(tx.init)(params)
+        for grad in grads:
+            updates, state = update(grad, state, params)
+        return updates
+
+    got = pipe.unstack(second_update(build_optimizer(config, model, {}), pipe.stack(params), map(pipe.stack, grads)))
+    chex.assert_trees_all_close(*map(leaves_by_path, (got, second_update(by_hand, params, grads))), atol=1e-5)
+
+
+def test_plan_shows_what_each_weight_gets():
+    config = with_every_option("optimizer.frozen.head/*=true", "optimizer.lr_ratio.embed/*=0.25")
+    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in plan_run(config, weights=True)["weights"]}
+    assert rows["layers/1/mlp/up_proj/kernel"] == "(16, 32) NorMuon 1 of 16x32 1 0.2 cautious 0.01 0.5 bfloat16"
+    assert rows["embed/embedding"] == "(256, 16) AdamW 0.25 0.4 cautious 0.03 0.9 bfloat16"
+    assert rows["head/kernel"] == "(16, 256) Frozen"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.rules.layers/0/mlp/*=adamw", "must treat like layers alike"),
+        ("optimizer.rules.norm/*=muon", "optimizer.rules of norm/scale"),
+        ("optimizer.rules.norm/*=sgd", r"For example, optimizer.rules.norm/\*=adamw"),
+        ("optimizer.newton_schulz.coefficients=best", "optimizer.newton_schulz.coefficients must be rows"),
+    ],
+)
+def test_a_bad_option_is_explained(override, message):
+    with pytest.raises(ValueError, match=message):
+        plan_run(with_every_option(override))
 
 
 @pytest.mark.parametrize(

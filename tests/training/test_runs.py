@@ -84,7 +84,7 @@ def test_the_held_out_loss_is_the_mean_over_its_samples(finished):
     logits = nnx.jit(lambda model: model(rows[:, :-1]))(load_pretrained(DATA / "llama"))
     expected = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
     lines = read_metrics(finished)
-    assert lines[0]["initial_eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert lines[0]["initial_eval_loss"] == pytest.approx(float(expected), rel=1e-5)
     assert lines[-1]["eval_tokens"] == 16 * len(rows)
 
 

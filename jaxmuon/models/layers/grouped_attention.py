@@ -1,19 +1,20 @@
 """Grouped-query attention (GQA, arXiv 2305.13245)."""
 
 import jax
-from flax import nnx
+import jax.numpy as jnp
+from jaxtyping import Array
 
+from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
-from jaxmuon.models.ops.attention import attention
 from jaxmuon.models.ops.causal import Documents
 from jaxmuon.models.ops.key_selection import Selected
 from jaxmuon.models.ops.sparse_attention import masked_attention
 
 
-class GroupedAttention(nnx.Module):
+class GroupedAttention(ClippableAttention):
     """Attention in which a run of query heads shares each key and value head.
 
     Args:
@@ -69,10 +70,19 @@ class GroupedAttention(nnx.Module):
         index, selected = self.indexer(x, whole, documents) if self.indexer else (None, selected)
         scale = self.head_size**-0.5
         if index is None and selected is None:
-            mixed, losses = attention(queries, keys, values, documents, scale=scale), None
+            (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
         else:
-            mixed, losses = masked_attention(
-                queries, keys, values, index, selected, documents, scale=scale, head_axes=self.axes.tensor
-            )
+            options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
+            mixed, losses, peaks = masked_attention(queries, keys, values, index, selected, documents, **options)
+        self.sow_logits(peaks)
         output = self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2)))
         return Attended(output, None if losses is None else losses.mean(), selected)
+
+    def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
+        if self.q_norm:  # It would undo any scaling of the projection, and all heads share its gain.
+            return {"q_norm/scale": gamma.min(keepdims=True)}
+        columns = jnp.repeat(gamma, self.head_size)
+        shares_keys = self.k_proj.out_features < self.q_proj.out_features
+        factors = {"q_proj": columns} if shares_keys else dict.fromkeys(("q_proj", "k_proj"), jnp.sqrt(columns))
+        weights = ("kernel", "bias") if self.q_proj.use_bias else ("kernel",)
+        return {f"{projection}/{weight}": factor for projection, factor in factors.items() for weight in weights}

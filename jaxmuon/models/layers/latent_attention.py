@@ -4,14 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
-from jaxmuon.models.ops.attention import attention
 from jaxmuon.models.ops.causal import Documents, Heads
 from jaxmuon.models.ops.key_selection import Selected
 from jaxmuon.models.ops.sparse_attention import Latents, expand_latents, sparse_attention
@@ -19,7 +18,7 @@ from jaxmuon.models.ops.sparse_attention import Latents, expand_latents, sparse_
 _LATENT_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(ClippableAttention):
     """Attention whose keys and values are projected up from one narrow latent for each token.
 
     Devices that split the heads exchange the latents, and not the input.
@@ -50,7 +49,7 @@ class LatentAttention(nnx.Module):
         make: WeightFactory,
     ) -> None:
         self.query_rank, self.key_value_rank, self.nope_size = query_rank, key_value_rank, nope_size
-        self.rope, self.axes = rope, make.axes
+        self.value_size, self.rope, self.axes = value_size, rope, make.axes
         query_width = heads * (nope_size + rope.size)
         # Muon Split (GLM-5 report, arXiv 2602.15763): each head's query, key and value up-projection is its own matrix.
         if query_rank:
@@ -78,13 +77,25 @@ class LatentAttention(nnx.Module):
         scale = self.rope.logit_gain / math.sqrt(query_size)
         if index is None and selected is None:
             keys, values = expand_latents(latents, up, query_size)
-            mixed, losses = attention(queries, keys, values, documents, scale=scale), None
+            (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
         else:
-            mixed, losses = sparse_attention(
-                queries, latents, up, index, selected, documents, scale=scale, head_axes=self.axes.tensor
-            )
+            options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
+            mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
+        self.sow_logits(peaks)
         output = self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2)))
         return Attended(output, None if losses is None else losses.mean(), selected)
+
+    def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
+        """The rotary key serves all heads, so the rotary query takes the whole factor."""
+
+        def columns(*parts: tuple[PerHead, int]) -> Array:
+            return jnp.concatenate([jnp.repeat(x[:, None], width, axis=1) for x, width in parts], axis=1).ravel()
+
+        plain, query = (jnp.sqrt(gamma), self.nope_size), "q_b_proj" if self.query_rank else "q_proj"
+        return {
+            f"{query}/kernel": columns(plain, (gamma, self.rope.size)),
+            "kv_b_proj/kernel": columns(plain, (jnp.ones_like(gamma), self.value_size)),
+        }
 
     def _queries(self, query_input: Float[Array, "batch seq query_size"], documents: Documents | None) -> Heads:
         flat = self.q_b_proj(query_input) if self.query_rank else self.q_proj(query_input)

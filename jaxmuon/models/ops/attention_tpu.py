@@ -14,11 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.models.ops.causal import Heads, Keys, Mixed, Values
+from jaxmuon.models.ops.causal import Heads, Keys, Mixed, Peaks, Values
 from jaxmuon.models.ops.recompute import PRODUCT, named
 from jaxmuon.models.ops.varying import vary, varying_axes
 
 HeadsFirst = Float[Array, "batch _heads seq _dim"]
+Results = tuple[HeadsFirst, Float[Array, "batch _heads seq"]]
 Segments = Int[Array, "batch seq"]
 Ref = Any
 
@@ -28,7 +29,10 @@ _LANES = 128
 _MASKED = -1e30
 
 
-def flash_attention(queries: Heads, keys: Keys, values: Values, segment_ids: Segments | None, scale: float) -> Mixed:
+def flash_attention(
+    queries: Heads, keys: Keys, values: Values, segment_ids: Segments | None, scale: float
+) -> tuple[Mixed, Peaks]:
+    """Returns the mixed values and the logsumexp of each query's logits."""
     batch, length = queries.shape[:2]
     block = min(BLOCK, _LANES * math.ceil(length / _LANES))
     if segment_ids is None:
@@ -38,27 +42,28 @@ def flash_attention(queries: Heads, keys: Keys, values: Values, segment_ids: Seg
         return jnp.pad(x, [(0, -length % block if axis == 1 else 0) for axis in range(x.ndim)])
 
     arguments = *(pad(x).swapaxes(1, 2) for x in (queries, keys, values)), pad(segment_ids.astype(jnp.int32))
-    mixed: Any = _attention(scale, block, *vary(arguments, varying_axes(arguments)))
-    return mixed.swapaxes(1, 2)[:, :length]
+    results: Any = _attention(scale, block, *vary(arguments, varying_axes(arguments)))
+    mixed, logsumexp = (x.swapaxes(1, 2)[:, :length] for x in results)
+    return mixed, jax.lax.stop_gradient(logsumexp)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(scale: float, block: int, q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, segments: Segments) -> HeadsFirst:
+def _attention(scale: float, block: int, q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, segments: Segments) -> Results:
     return _forward(scale, block, q, k, v, segments)[0]
 
 
 def _forward(
     scale: float, block: int, q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, segments: Segments
-) -> tuple[HeadsFirst, tuple[Array, ...]]:
+) -> tuple[Results, tuple[Array, ...]]:
     results = [(v.shape[-1], v.dtype), (1, jnp.float32)]
     kernel = functools.partial(_forward_kernel, scale)
     out, logsumexp = _for_each_query_block(kernel, block, [q], k, v, segments, results, scratch=[v.shape[-1], 1, 1])
     out, logsumexp = named(PRODUCT, (out, logsumexp[..., 0]))  # An axis of 1 would be padded to 128 in memory.
-    return out, (q, k, v, segments, out, logsumexp)
+    return (out, logsumexp), (q, k, v, segments, out, logsumexp)
 
 
-def _backward(scale: float, block: int, residuals: tuple[Array, ...], d_out: HeadsFirst) -> tuple[Any, ...]:
-    q, k, v, segments, out, logsumexp = residuals
+def _backward(scale: float, block: int, residuals: tuple[Array, ...], cotangents: Results) -> tuple[Any, ...]:
+    (q, k, v, segments, out, logsumexp), (d_out, _) = residuals, cotangents
     delta = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
     query_side, kernel = [q, d_out, logsumexp[..., None], delta[..., None]], functools.partial(_query_kernel, scale)
     (dq,) = _for_each_query_block(kernel, block, query_side, k, v, segments, [(q.shape[-1], q.dtype)], [q.shape[-1]])

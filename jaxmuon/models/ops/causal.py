@@ -16,6 +16,9 @@ Heads = Float[Array, "batch seq heads dim"]
 Keys = Float[Array, "batch key groups dim"]
 Values = Float[Array, "batch key groups value_dim"]
 Mixed = Float[Array, "batch seq heads value_dim"]
+Pairs = Float[Array, "batch heads seq key"]
+Peaks = Float[Array, "batch seq heads"]
+"""The largest scaled logit among the keys that a query reads, or a bound on it. It has no gradient."""
 
 QUERY_BLOCK = 256
 # A band of queries leaves out the keys after its end. Four do 62.5% of the square's work, and each is compiled apart.
@@ -58,17 +61,23 @@ def map_queries(
     return jax.tree.map(lambda *bands: jnp.concatenate(bands, axis=1), *map(run_band, range(0, length, width)))
 
 
-def attend(
-    queries: Heads, keys: Keys, values: Values, mask: Mask, scale: float
-) -> tuple[Mixed, Float[Array, "batch heads seq key"]]:
-    """Returns the mixed values, and the float32 weights. A run of query heads may share each key and value head."""
+def attend(queries: Heads, keys: Keys, values: Values, mask: Mask, scale: float) -> tuple[Mixed, Pairs, Pairs]:
+    """Returns the mixed values, and in float32 the weights and the logits, which are -inf where masked.
+
+    A run of query heads may share each key and value head.
+    """
     (batch, length, heads, _), groups = queries.shape, keys.shape[2]
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     logits = wide_einsum("bgtd,bgsd->bgts", queries.reshape(batch, groups, -1, keys.shape[-1]), keys)
     logits = scale * logits.reshape(batch, heads, length, -1)
-    weights = _softmax(logits + jnp.where(mask[:, None], 0, -jnp.inf))  # A sum leaves no mask to save.
+    logits += jnp.where(mask[:, None], 0, -jnp.inf)  # A sum leaves no mask to save.
+    weights = _softmax(logits)
     mixed = weights.astype(values.dtype).reshape(batch, groups, -1, values.shape[2]) @ values
-    return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2), weights
+    return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2), weights, logits
+
+
+def peaks_of(logits: Pairs, reduce: Callable[..., Array] = jnp.max) -> Peaks:
+    return reduce(jax.lax.stop_gradient(logits), axis=-1).swapaxes(1, 2)
 
 
 def wide_einsum(subscripts: str, left: Array, right: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxmuon.models.ops.attention import TOLERANCE, sample_documents
 from jaxmuon.models.ops.blocks import map_blocks
-from jaxmuon.models.ops.causal import Documents, Heads, Keys, Mask, Mixed, Values, attend, map_queries
+from jaxmuon.models.ops.causal import Documents, Heads, Keys, Mask, Mixed, Peaks, Values, attend, map_queries, peaks_of
 from jaxmuon.models.ops.kernels import Architecture, Kernel, Op, normal_like
 from jaxmuon.models.ops.key_selection import (
     NO_KEY,
@@ -46,17 +46,19 @@ def masked_attention(
     *,
     scale: float,
     head_axes: tuple[str, ...],
-) -> tuple[Mixed, Losses | None]:
+    with_peaks: bool = False,
+) -> tuple[Mixed, Losses | None, Peaks | None]:
     """Returns the mixed values and, given `index`, the indexer's loss. Devices along `head_axes` split the heads."""
 
-    def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Array, Any]:
+    def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Any, ...]:
         (queries, selected, index_queries, index_weights), (keys, values, index_keys) = query_side, key_side
         mask = visible if selected is None else _as_mask(selected, keys.shape[1])
-        mixed, weights = attend(queries, keys, values, mask, scale)
+        mixed, weights, logits = attend(queries, keys, values, mask, scale)
+        peaks = peaks_of(logits) if with_peaks else None
         if index is None:
-            return mixed, None
+            return mixed, None, peaks
         scores = score_keys("bsd", index_queries, index_weights, index_keys, head_axes)
-        return mixed, indexer_loss(scores, jax.lax.pmean(weights.mean(1), head_axes), mask)
+        return mixed, indexer_loss(scores, jax.lax.pmean(weights.mean(1), head_axes), mask), peaks
 
     index_queries, index_weights, index_keys = index or (None, None, None)
     query_side, key_side = (queries, selected, index_queries, index_weights), (keys, values, index_keys)
@@ -80,9 +82,12 @@ def _reference(
     *,
     scale: float,
     head_axes: tuple[str, ...],
-) -> tuple[Mixed, Losses | None]:
+    with_peaks: bool = False,
+) -> tuple[Mixed, Losses | None, Peaks | None]:
     keys, values = expand_latents(latents, up, queries.shape[-1])
-    return masked_attention(queries, keys, values, index, selected, documents, scale=scale, head_axes=head_axes)
+    return masked_attention(
+        queries, keys, values, index, selected, documents, scale=scale, head_axes=head_axes, with_peaks=with_peaks
+    )
 
 
 def _gathered(
@@ -96,14 +101,16 @@ def _gathered(
     *,
     scale: float,
     head_axes: tuple[str, ...],
-) -> tuple[Mixed, Losses | None]:
+    with_peaks: bool = False,
+) -> tuple[Mixed, Losses | None, Peaks | None]:
     """All heads read the same latents, so a query gathers them once. It works on `pairs` (query, key) at a time."""
     block = max(pairs // (len(selected) * selected.shape[-1]), 1)
 
-    def attend_block(rows: tuple[Array, Selected], table: Latents) -> tuple[Array, Scores]:
+    def attend_block(rows: tuple[Array, Selected], table: Latents) -> tuple[Array, Scores, Array | None]:
         results: Any = _attend_selected(scale, *vary((*rows, table), varying_axes((rows, table))))
-        mixed, weights = results
-        return mixed, jax.lax.pmean(jax.lax.stop_gradient(weights), head_axes)
+        mixed, *statistics = results
+        weights, peaks = jax.lax.stop_gradient(statistics)
+        return mixed, jax.lax.pmean(weights, head_axes), peaks if with_peaks else None
 
     @jax.checkpoint  # The gathered keys are too large to save.
     def block_loss(rows: tuple[Array, ...], table: Array) -> Losses:
@@ -114,30 +121,32 @@ def _gathered(
     into_latent, out_of_latent = _absorb(up, queries.shape[-1], latents.shape[-1])
     absorbed = named(PRODUCT, jnp.einsum("bthd,hdr->bthr", queries, into_latent))
     # The tables are float32, since the gradient of a key is a long sum.
-    mixed, attention = named(
+    mixed, attention, peaks = named(
         PRODUCT, map_blocks(attend_block, (absorbed, selected), latents.astype(jnp.float32), block)
     )
     losses = None
     if index is not None:
         rows = index.queries, index.weights, selected, attention
         losses = map_blocks(block_loss, rows, index.keys.astype(jnp.float32), block)
-    return named(PRODUCT, jnp.einsum("bthr,hrd->bthd", mixed, out_of_latent)), losses
+    return named(PRODUCT, jnp.einsum("bthr,hrd->bthd", mixed, out_of_latent)), losses, peaks
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend_selected(scale: float, queries: Absorbed, selected: Selected, table: Latents) -> tuple[Absorbed, Scores]:
-    """The mixed latents, and the heads' mean weights, which have no gradient."""
-    latents, weights = _gather_and_weigh(scale, queries, selected, table)
-    return jnp.einsum("bthk,btkr->bthr", weights.astype(queries.dtype), latents), weights.mean(2)
+def _attend_selected(
+    scale: float, queries: Absorbed, selected: Selected, table: Latents
+) -> tuple[Absorbed, Scores, Array]:
+    """The mixed latents, and without a gradient, the heads' mean weights and each head's largest logit."""
+    latents, logits = _gather_and_score(scale, queries, selected, table)
+    weights = jax.nn.softmax(logits)
+    return jnp.einsum("bthk,btkr->bthr", weights.astype(queries.dtype), latents), weights.mean(2), logits.max(-1)
 
 
-def _attend_backward(
-    scale: float, arguments: tuple[Array, ...], cotangents: tuple[Absorbed, Scores]
-) -> tuple[Any, ...]:
-    (queries, selected, table), (d_mixed, _) = arguments, cotangents
+def _attend_backward(scale: float, arguments: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Any, ...]:
+    (queries, selected, table), (d_mixed, *_) = arguments, cotangents
     # The barrier keeps the compiler from reusing the forward pass's gathered latents, which are too large to hold.
     selected, d_mixed = jax.lax.optimization_barrier((selected, d_mixed))
-    latents, weights = _gather_and_weigh(scale, queries, selected, table)
+    latents, logits = _gather_and_score(scale, queries, selected, table)
+    weights = jax.nn.softmax(logits)
     d_weights = jnp.einsum("bthr,btkr->bthk", d_mixed, latents, preferred_element_type=jnp.float32)
     d_logits = scale * weights * (d_weights - jnp.sum(weights * d_weights, axis=-1, keepdims=True))
     d_logits, weights = d_logits.astype(queries.dtype), weights.astype(queries.dtype)
@@ -151,10 +160,10 @@ def _attend_backward(
 _attend_selected.defvjp(lambda scale, *arguments: (_attend_selected(scale, *arguments), arguments), _attend_backward)
 
 
-def _gather_and_weigh(scale: float, queries: Absorbed, selected: Selected, table: Latents) -> tuple[Array, Array]:
+def _gather_and_score(scale: float, queries: Absorbed, selected: Selected, table: Latents) -> tuple[Array, Array]:
     latents = _gather(table.astype(queries.dtype), selected)
     logits = scale * jnp.einsum("bthr,btkr->bthk", queries, latents, preferred_element_type=jnp.float32)
-    return latents, jax.nn.softmax(jnp.where(selected[:, :, None] == NO_KEY, -jnp.inf, logits))
+    return latents, jnp.where(selected[:, :, None] == NO_KEY, -jnp.inf, logits)
 
 
 def _absorb(
@@ -181,7 +190,7 @@ def _as_mask(selected: Selected, keys: int) -> Mask:
     return nothing.at[batch, query, selected].set(True, mode="drop", wrap_negative_indices=False)
 
 
-def _sample(key: Array, *types: Any, scale: float, head_axes: tuple[str, ...]) -> tuple[Any, ...]:
+def _sample(key: Array, *types: Any, **_: Any) -> tuple[Any, ...]:
     *floats, selected, documents = types
     queries, latents, up, index = normal_like(key, floats)
     if index is not None:

@@ -76,7 +76,8 @@ def check_storable(model: ModelConfig) -> None:
 def check_settings(saved: Manifest, step: int, config: Config, folder: Path) -> None:
     subject = f"the checkpoint in {folder}"
     for key, (before, now) in changed_settings(saved, config).items():
-        if key.startswith(_FIXED) and (key, now) != ("model.pretrained", None):  # Its files may be gone by now.
+        is_harmless = key.startswith("model.serving.") or (key in ("model.pretrained", "model.revision") and not now)
+        if key.startswith(_FIXED) and not is_harmless:
             raise ValueError(f"{key} is {now}, but {subject} has {before}. Set {key} to {before}, {NEW_FOLDER}")
     if step > config.steps:
         raise ValueError(

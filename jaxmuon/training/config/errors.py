@@ -13,6 +13,15 @@ _EXAMPLES_OF_UNSET = {
     "model.pretrained": "my-model",
     "model.pad_token_id": 0,
     "model.rope_parameters.factor": 4,
+    "optimizer.adam_learning_rate": 3e-4,
+    "optimizer.qk_clip": 100,
+}
+_EXAMPLES_FOR_GLOBS = {
+    "optimizer.lr_ratio": "0.5",
+    "optimizer.weight_decay_ratio": "0.5",
+    "optimizer.frozen": "true",
+    "optimizer.hyperball": "true",
+    "optimizer.rules": "adamw",
 }
 
 
@@ -36,10 +45,8 @@ def explain(
         return _explain_unknown(key, str(first["loc"][-1]), [*examples])
     if key.startswith("data.path"):
         return "data.path must be a path, a list of paths, or paths with positive weights, as in {a.txt: 3, b.txt: 1}."
-    if key.startswith("optimizer.lr_ratio"):
-        examples = {key: 0.5} if len(first["loc"]) > 2 else {key: '{"embed/*": 0.5}'}
-    if key.startswith("optimizer.frozen"):
-        examples = {key: "true"} if len(first["loc"]) > 2 else {key: '{"embed/*": true}'}
+    if example := _EXAMPLES_FOR_GLOBS.get(".".join(map(str, first["loc"][:2]))):
+        examples = {key: example if len(first["loc"]) > 2 else f'{{"embed/*": {example}}}'}
     # pydantic appends the name of a union's member to the key.
     key = next((name for name in examples if key.startswith(f"{name}.")), key)
     name = next((name for name in examples if f"{name}.".startswith(f"{key}.")), None)

@@ -6,14 +6,19 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+import jaxmuon
 from jaxmuon.models.family import ModelConfig, family_of
 from jaxmuon.models.settings import LossConfig, Settings
 
 # Far above any real run's, so that a slip of the keyboard is refused and does not take all time or memory.
 MAX_PARTS = 2**17
 MAX_SEQ_LEN = MAX_BATCH_SIZE = 2**24
+MAX_NEWTON_SCHULZ_STEPS = 100
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Steps = Annotated[int, Field(ge=0, lt=2**31)]
+RuleName = Literal["muon", "normuon", "adamw"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 Parts = Annotated[int, Field(gt=0, le=MAX_PARTS)]
@@ -65,21 +70,49 @@ class PipelineConfig(Settings):
     recompute: Literal["full", "selective", "none"] = "full"
 
 
+class NewtonSchulzConfig(Settings):
+    steps: Annotated[int, Field(gt=0, le=MAX_NEWTON_SCHULZ_STEPS)] = 5
+    coefficients: str | list[list[float]] = "simple"
+    eps: PositiveFloat = 1e-9
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    method: Literal["auto", "standard", "gram"] = "auto"
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        jaxmuon.NewtonSchulz(**self.model_dump())
+        return self
+
+
 class OptimizerConfig(Settings):
-    name: Literal["muon", "adamw"] = "muon"
+    name: RuleName = "muon"
+    rules: dict[str, RuleName] = Field(default_factory=dict)
+    hyperball: dict[str, bool] = Field(default_factory=dict)
     learning_rate: NonNegativeFloat
-    warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    adam_learning_rate: NonNegativeFloat | None = None
+    warmup_steps: Steps = 0
+    final_lr_fraction: Fraction = 0.2
     lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     frozen: dict[str, bool] = Field(default_factory=dict)
     weight_decay: NonNegativeFloat = 0.1
+    weight_decay_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    final_weight_decay_fraction: Fraction = 1.0
+    cautious_decay: bool = False
     clip_norm: PositiveFloat | None = 1.0
+    qk_clip: PositiveFloat | None = None
     momentum: Decay = 0.95
+    initial_momentum: Decay = 0.85
+    momentum_warmup_steps: Steps = 0
+    nesterov: bool = True
+    scaling: Literal["rms", "aspect", "spectral"] = "rms"
+    scale: PositiveFloat = 0.2
     muon_split: bool = True
+    newton_schulz: NewtonSchulzConfig = NewtonSchulzConfig()
+    normuon_beta: Decay = 0.95
     adam_b1: Decay = 0.9
     adam_b2: Decay = 0.95
     adam_eps: PositiveFloat = 1e-8
+    mu_dtype: Literal["float32", "bfloat16"] = "float32"
 
 
 class EvalConfig(Settings):

@@ -8,6 +8,7 @@ import jax
 from jaxmuon.training.checks import kernel_names
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import abstract_mesh, build_mesh, for_devices
+from jaxmuon.training.optimizer import describe_weights
 from jaxmuon.training.planning.costs import CostModel, Layout
 from jaxmuon.training.planning.layouts import LayoutSearch
 from jaxmuon.training.planning.limits import target_limit
@@ -34,6 +35,7 @@ def plan_run(
     devices: int | None = None,
     compile: bool = False,
     hlo: Path | None = None,
+    weights: bool = False,
 ) -> dict[str, Any]:
     """What `jaxmuon plan --json` prints. It leaves any accelerator alone, so call it before JAX is used."""
     if devices is not None and not 1 <= devices <= MAX_DEVICES:
@@ -44,6 +46,8 @@ def plan_run(
     trainer = planned_trainer(resolved, target, compile)
     plan = _on_any_device(trainer)
     plan["notes"] = [note for note in (mesh_note, sharding_advice(trainer)) if note]
+    if weights:
+        plan["weights"] = describe_weights(resolved, trainer.model).splitlines()
     if compile:
         if hlo:
             _check_hlo_path(hlo)

@@ -22,7 +22,7 @@ _UNITS = {"days": 86400, "hours": 3600, "minutes": 60}
 def describe_plan(plan: dict[str, Any]) -> str:
     stages = [f"Stage {n:<5} {' | '.join(map(_span, chunks))}" for n, chunks in enumerate(plan["layers_per_stage"])]
     sections = [_overview(plan), stages, _memory(plan), _compiled(plan), plan["notes"], _verdict(plan), _layouts(plan)]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return "\n\n".join("\n".join(lines) for lines in [plan.get("weights"), *sections] if lines)
 
 
 def _overview(plan: dict[str, Any]) -> list[str]:

@@ -3,17 +3,15 @@
 import collections
 import contextlib
 import datetime
-import errno
 import itertools
 import logging
-import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from jaxmuon.console import show
 from jaxmuon.training.mesh import is_main_process
 
 StepCallback = Callable[[dict[str, float]], object]
@@ -21,8 +19,6 @@ StepCallback = Callable[[dict[str, float]], object]
 log = logging.getLogger("jaxmuon")
 log.addFilter(lambda record: is_main_process())
 
-# Ctrl-C also ends the `tee` that a run prints to, a hang-up takes its terminal, and it must still save.
-_READER_IS_GONE = errno.EPIPE, errno.EIO, errno.ECONNRESET
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_TIMED = 50
 _SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
@@ -32,12 +28,7 @@ class _Console(logging.Handler):
     """Writes to whatever `sys.stdout` is at the time, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(self.format(record), flush=True)
-        except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
-            if error.errno not in _READER_IS_GONE:
-                raise OSError(error.errno, error.strerror, "standard output") from None
+        show(self.format(record))
 
 
 @contextlib.contextmanager
@@ -65,7 +56,7 @@ def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
     has_bar = progress.console.is_interactive and any(isinstance(handler, _Console) for handler in log.handlers)
     times, next_line_at = collections.deque([time.monotonic()], _STEPS_TIMED), 0.0
 
-    def show(metrics: dict[str, float]) -> None:
+    def update(metrics: dict[str, float]) -> None:
         nonlocal next_line_at
         times.append(now := time.monotonic())
         pace = statistics.median(end - start for start, end in itertools.pairwise(times))
@@ -81,4 +72,4 @@ def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
             next_line_at = now + _SECONDS_BETWEEN_LINES
 
     with progress if has_bar else contextlib.nullcontext():
-        yield show
+        yield update

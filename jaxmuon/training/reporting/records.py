@@ -86,15 +86,11 @@ def _recording(folder: RunFolder, done: int) -> Iterator[Records]:
 def _appending(path: Path) -> Iterator[Callable[[bytes], None]]:
     def append(content: bytes) -> None:
         with writing(path):
-            file.write(content)
-            file.flush()
+            while content:
+                content = content[file.write(content) :]
 
-    file = path.open("ab")
-    try:
+    with path.open("ab", buffering=0) as file:  # Closing a buffer would try again what a full disk has refused.
         yield append
-    finally:
-        with writing(path):  # It tries again to write what a full disk has refused.
-            file.close()
 
 
 def _step_of(line: bytes) -> float:

@@ -10,7 +10,7 @@ import pytest
 from interpreters import tpu_interpreter
 
 from jaxmuon.models.ops import attention_tpu, causal
-from jaxmuon.models.ops.attention import attention
+from jaxmuon.models.ops.attention import attention, attention_with_logsumexp, attention_with_peaks
 from jaxmuon.models.ops.causal import Documents
 
 KERNELS = {kernel.name: kernel.run for kernel in attention.kernels}
@@ -23,6 +23,14 @@ def arguments(length, lengths=None):
         return *heads, None
     positions = np.stack([np.concatenate([*map(np.arange, row)]) for row in lengths])
     return *heads, Documents(positions, np.cumsum(positions == 0, axis=1))
+
+
+def stand_in_for_cudnn(monkeypatch):
+    """JAX's own implementation of the same call stands in for it."""
+    in_xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *args, implementation, **options: in_xla(*args, **options)
+    )
 
 
 def both_passes(fn, queries, keys, values, cotangent, documents):
@@ -64,14 +72,26 @@ def test_the_tpu_kernel(length, lengths, monkeypatch):
 
 @pytest.mark.parametrize("lengths", [None, [(9, 1, 14), (24,)]], ids=["whole", "packed"])
 def test_what_cudnn_is_asked_for(lengths, monkeypatch):
-    """JAX's own implementation of the same call stands in for it."""
-    in_xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *args, implementation, **options: in_xla(*args, **options)
-    )
+    stand_in_for_cudnn(monkeypatch)
     inputs = arguments(24, lengths)
     got, expected = (both_passes(fn, *inputs) for fn in (KERNELS["cuDNN attention"], attention.reference))
     chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_peaks_are_exact_in_the_reference_and_bounded_in_kernels(monkeypatch):
+    queries, keys, values, _, documents = arguments(24, [(9, 1, 14), (24,)])
+    logits = 0.4 * np.einsum("bthd,bshd->bths", np.float64(queries), np.repeat(keys, 2, axis=2))
+    is_visible = np.tri(24, dtype=bool) & (documents.segment_ids[:, :, None] == documents.segment_ids[:, None])
+    logits = np.where(is_visible[:, :, None], logits, -np.inf)
+
+    def peaks(fn):
+        return jax.jit(functools.partial(fn, scale=0.4))(queries, keys, values, documents)[1]
+
+    np.testing.assert_allclose(peaks(attention_with_peaks), logits.max(-1), atol=1e-5)
+    stand_in_for_cudnn(monkeypatch)
+    with tpu_interpreter():
+        for fn in (attention_with_logsumexp.reference, *(kernel.run for kernel in attention_with_logsumexp.kernels)):
+            np.testing.assert_allclose(peaks(fn), np.log(np.exp(logits).sum(-1)), atol=1e-5)
 
 
 def test_gradients_of_a_wide_product_are_narrow_products():

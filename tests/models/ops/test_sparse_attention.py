@@ -58,15 +58,15 @@ def test_of_equal_scores_the_earlier_key_wins():
 def both_passes(fn, documents):
     def loss(*floats):
         selected = select_keys(floats[-1], COUNT, documents)
-        mixed, losses = fn(*floats, selected, documents, scale=0.2, head_axes=())
-        return jnp.sum(jnp.sin(mixed)) + jnp.sum(losses**2), (mixed, losses)
+        mixed, losses, peaks = fn(*floats, selected, documents, scale=0.2, head_axes=(), with_peaks=True)
+        return jnp.sum(jnp.sin(mixed)) + jnp.sum(losses**2), (mixed, losses, peaks)
 
     return jax.jit(jax.grad(loss, range(4), has_aux=True))(*FLOATS)
 
 
 def test_gathering_equals_masking_in_a_layer_that_shares_a_selection():
     def loss(fn, queries, latents, up):
-        mixed, losses = fn(queries, latents, up, None, select_keys(INDEX, COUNT), None, scale=0.2, head_axes=())
+        mixed, losses, _ = fn(queries, latents, up, None, select_keys(INDEX, COUNT), None, scale=0.2, head_axes=())
         assert losses is None
         return jnp.sum(jnp.sin(mixed))
 
