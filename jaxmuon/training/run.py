@@ -234,7 +234,8 @@ class Run:
     def _assess_start(self, state: TrainState) -> dict[str, float]:
         """Returns the metrics from before the first step."""
         if self._saved and (self._last_good is None or self._last_good.step != self._done):
-            self._judge(self._done, state, self._batches[self._done])
+            (rows,) = read_ahead(self._batches, self._done, self._done + 1)
+            self._judge(self._done, state, rows)
         if not (self._pretrained and self._held_out):
             return {}
         loss = self._evaluate(state)["eval_loss"]

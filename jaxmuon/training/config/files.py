@@ -58,7 +58,7 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     settings = defaults | _flatten([_as_begun(layer, resumed) for layer in layers])
     if (pretrained := _section(settings, "model").get("pretrained")) and isinstance(pretrained, str):
         refuse_url("model.pretrained", pretrained)
-        settings["model"] = _pretrained_model(settings["model"], _section(resumed, "model"))
+        settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
     return settings
 
 
