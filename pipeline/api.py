@@ -1,29 +1,27 @@
 """The `Pipeline` class."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from pipeline import reports
-from pipeline.executor import Executor, PipelinePlan, StepResults, WorkingBytes
+from pipeline import options, reports, trees
+from pipeline.broadcast import Broadcast, checked_broadcast, keywords_of
+from pipeline.executor import Executor, PipelinePlan, StepArguments, WorkingBytes
 from pipeline.initialize import Initializer, MakeLayers, initialize
 from pipeline.layers import Layers, Role, hold_as_jax_arrays, take_apart
 from pipeline.layout import CostsLike, Layout, resolve_costs, resolve_layout
 from pipeline.profiles import Profile, profile
-from pipeline.programs import LossFn, Policy, vary
+from pipeline.programs import LossFn, Policy
 from pipeline.schedule import make_schedule
-from pipeline.scheduled import ScheduledExecutor
 from pipeline.stats import make_reducer
-from pipeline.storage import STAGE, Place, Stacked, StackedLike, Storage, axes_of
-from pipeline.unrolled import UnrolledExecutor, suits_unrolling
-from pipeline.unrolled_fsdp import UnrolledFsdpExecutor
+from pipeline.step import CountFn, Step
+from pipeline.storage import STAGE, Place, Stacked, StackedLike, Storage
+from pipeline.unrolled import suits_unrolling
 
 LossAndStats = tuple[Float[Array, ""], dict[str, PyTree]]
 StackShapes = Mapping[str, Array | np.ndarray | jax.ShapeDtypeStruct]
@@ -38,7 +36,8 @@ class Pipeline:
     Args:
         layers: NNX modules or plain functions of one pytree, as a list or as an ordered mapping from path to layer.
             They may be abstract, from `abstract_layers`.
-        loss_fn: Maps the last layer's output and the targets of a microbatch to a scalar.
+        loss_fn: Maps the last layer's output and the targets of a microbatch to a scalar, or to a scalar and a
+            dict of metrics. Those are averaged as the loss is.
         mesh: Has an axis `"stage"`.
         microbatches: How many parts each device's share of the batch is cut into. Their gradients are accumulated.
         schedule: `"1f1b"` or `"gpipe"`.
@@ -50,7 +49,7 @@ class Pipeline:
             backward pass recomputes the whole layer.
         count_fn: Counts a microbatch's targets. With it, `loss_fn` returns a sum, and the loss is the total over the
             total count. Without it, the loss is the mean over microbatches.
-        max_stats: The names of the statistics to reduce by their elementwise maximum. All others are summed.
+        max_stats: The names of the statistics and metrics to reduce by their elementwise maximum.
         batch_axes: The mesh axes that split the batch. By default `"data"`, if the mesh has it.
         specs: Globs over paths, the first match winning, to a `PartitionSpec` over the other axes. Layers see the
             local shards of such variables.
@@ -72,6 +71,8 @@ class Pipeline:
         1.0
         >>> grads["stack0/kernel"].shape  # One stage, with a slot for each of the two like layers.
         (1, 2, 4, 4)
+        >>> pipe.forward(pipe.params(), jnp.zeros((8, 4))).shape
+        (8, 4)
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class Pipeline:
         layout: Layout = None,
         costs: CostsLike | None = None,
         policy: Policy | None = None,
-        count_fn: Callable[[Any], ArrayLike] | None = None,
+        count_fn: CountFn | None = None,
         max_stats: str | Collection[str] = (),
         batch_axes: str | Sequence[str] | None = None,
         specs: Mapping[str, PartitionSpec] | None = None,
@@ -114,7 +115,6 @@ class Pipeline:
 
         fsdp_over = batch_axes if shard_weights else ()
         self._storage = Storage(split_layers, stage_of_layer, mesh, specs or {}, fsdp_over)
-        self._gathered_once = {} if shard_weights == "layer" else self._storage.fsdp_axes
         self._plan = PipelinePlan(
             layers=split_layers,
             chunks=chunk_of_layer,
@@ -127,15 +127,13 @@ class Pipeline:
             is_unrolled=suits_unrolling(mesh, policy),
             gathered_by_layer=self._storage.fsdp_axes if shard_weights == "layer" else {},
         )
-        self._microbatches = microbatches
-        self._batch_parts = microbatches * math.prod(mesh.shape[axis] for axis in batch_axes)
-        self._count_fn = count_fn
-        self._jitted = jax.jit(self._sharded_run, static_argnames=("backward", "frozen"))
+        self._step = Step(self._plan, count_fn)
+        self._readers = {keywords_of(loss_fn, 2), *(layer.keywords for layer in split_layers)}
 
     @property
     def shardings(self) -> dict[str, NamedSharding]:
         """The shardings of `params()` and of its gradients."""
-        return self._shardings(Role.PARAM)
+        return self._storage.shardings(self._storage.with_role(Role.PARAM))
 
     @property
     def places(self) -> dict[str, Place]:
@@ -199,21 +197,25 @@ class Pipeline:
         """The shapes, dtypes and shardings of `params()` and of `state()`, to compile against or to restore into."""
         return self._storage.abstract(Role.PARAM), self._storage.abstract(Role.STATE)
 
-    def stack(self, tree: PyTree) -> Stacked:
-        """Stacks a plain tree of parameters or state. It inverts `unstack`."""
-        return self._storage.stack(self._storage.by_path(tree))
+    def stack(self, tree: PyTree) -> Any:
+        """Stacks a plain tree of parameters or state, or all those in an optimizer's state. It inverts `unstack`."""
+        return trees.stack(self._storage, tree)
 
-    def unstack(self, stacked: StackedLike) -> nnx.State:
-        """Returns the plain tree of stacked parameters, gradients or state. Every stage gets all of it."""
-        return self._storage.unstack(stacked)
+    def unstack(self, stacked: PyTree) -> Any:
+        """Returns the plain `nnx.State` of stacked parameters, gradients or state. Every stage gets all of it.
 
-    def stack_options(self, tree: PyTree) -> dict[str, Any]:
-        """Carries per-parameter options over from the plain tree.
-
-        Numbers and masks become `[stage, slot]` arrays, with 0 for padding. Anything else, such as an optimizer rule,
-        must agree within a stack.
+        Given an optimizer's state, it unstacks each moment and keeps the rest, such as counts.
         """
-        return self._storage.stack_options(self._storage.by_path(tree))
+        return trees.unstack(self._storage, stacked)
+
+    def stack_options(self, tree: PyTree) -> Any:
+        """Carries per-parameter options over from the plain tree, to a dict by stack.
+
+        Numbers and masks become `[stage, slot]` arrays, with 0 for padding, and schedules become schedules of such
+        arrays. Anything else, such as an optimizer rule, must agree within a stack. `tree` may also be one
+        `jaxmuon.Scheduled` that gives a tree, and then so is the result.
+        """
+        return options.stack_options(self._storage, tree)
 
     def value_and_grad(
         self,
@@ -223,6 +225,7 @@ class Pipeline:
         *,
         state: StackedLike | None = None,
         key: PRNGKeyArray | None = None,
+        broadcast: Broadcast | None = None,
         frozen: Collection[str] = (),
     ) -> tuple[LossAndStats, Stacked]:
         """Returns `(loss, stats), grads` for a batch.
@@ -233,17 +236,18 @@ class Pipeline:
             targets: For `loss_fn`, batched likewise.
             state: Shaped like `state()`, if the layers have any.
             key: The source of the layers' random numbers, if they draw any.
+            broadcast: Inputs without a batch axis, such as a mask or a temperature. Each goes whole, as a keyword
+                argument, to the layers and the `loss_fn` that take it. They are traced, and get no gradient.
             frozen: Keys of `params` whose gradients are not computed. They come back as zeros.
 
         Returns:
-            The loss; what the layers sowed as `nnx.Intermediate`, reduced over microbatches and batch axes, by path;
-            and gradients in float32, sharded as the parameters are.
+            The loss; what the layers sowed as `nnx.Intermediate`, reduced over microbatches and batch axes, by path,
+            beside any metrics by name; and gradients in float32, sharded as the parameters are.
         """
         if unknown := set(frozen) - params.keys():
             raise ValueError(f"frozen has {min(unknown)!r}, which is not a key of params.")
-        loss, stats, grads = self._jitted(
-            params, state or {}, inputs, targets, key, backward=True, frozen=frozenset(frozen)
-        )
+        arguments = self._arguments(params, state, inputs, targets, key, broadcast)
+        loss, stats, grads = self._step.run(arguments, backward=True, frozen=frozenset(frozen))
         return (loss, stats), grads
 
     def evaluate(
@@ -254,10 +258,27 @@ class Pipeline:
         *,
         state: StackedLike | None = None,
         key: PRNGKeyArray | None = None,
+        broadcast: Broadcast | None = None,
     ) -> LossAndStats:
         """Like `value_and_grad` without the backward pass. Returns `(loss, stats)`."""
-        loss, stats, _ = self._jitted(params, state or {}, inputs, targets, key, backward=False, frozen=frozenset())
+        arguments = self._arguments(params, state, inputs, targets, key, broadcast)
+        loss, stats, _ = self._step.run(arguments, backward=False, frozen=frozenset())
         return loss, stats
+
+    def forward(
+        self,
+        params: StackedLike,
+        inputs: PyTree,
+        *,
+        state: StackedLike | None = None,
+        key: PRNGKeyArray | None = None,
+        broadcast: Broadcast | None = None,
+    ) -> PyTree:
+        """The last layer's outputs for the whole batch, in order and sharded over the batch axes, on every stage.
+
+        The arguments are those of `value_and_grad`. Every leaf of the output must have the batch on its first axis.
+        """
+        return self._step.forward(self._arguments(params, state, inputs, None, key, broadcast))
 
     def working_bytes(
         self,
@@ -267,10 +288,12 @@ class Pipeline:
         *,
         state: StackShapes | None = None,
         key: PRNGKeyArray | jax.ShapeDtypeStruct | None = None,
+        broadcast: Broadcast | None = None,
         frozen: Collection[str] = (),
     ) -> WorkingBytes:
         """What a device holds throughout `value_and_grad` with these arguments. Their shapes are enough."""
-        return self._inspect(Executor.working_bytes, params, state or {}, (inputs, targets), key, frozen)
+        arguments = self._arguments(params, state, inputs, targets, key, broadcast)
+        return self._step.inspect(Executor.working_bytes, arguments, frozen)
 
     def profile(
         self,
@@ -280,111 +303,20 @@ class Pipeline:
         *,
         state: StackShapes | None = None,
         key: PRNGKeyArray | jax.ShapeDtypeStruct | None = None,
+        broadcast: Broadcast | None = None,
         frozen: Collection[str] = (),
     ) -> Profile:
         """`working_bytes`, and for each layer its sizes, its traffic and an estimate of its working memory."""
-        return self._inspect(profile, params, state or {}, (inputs, targets), key, frozen)
+        return self._step.inspect(profile, self._arguments(params, state, inputs, targets, key, broadcast), frozen)
 
-    def _inspect(
-        self,
-        measure: Callable[[Executor], Any],
-        params: StackShapes,
-        state: StackShapes,
-        batch: PyTree,
-        key: Any,
-        frozen: Collection[str],
-    ) -> Any:
-        """Traces the executor for these arguments, and returns what `measure` makes of it."""
-        results = []
-
-        def run(params: Stacked, state: Stacked, batch: PyTree, key: PRNGKeyArray | None) -> None:
-            results.append(measure(self._executor(params, state, batch, key, frozen)))
-
-        specs = jax.tree.map(lambda sharding: sharding.spec, self._argument_shardings())
-        on_shards = jax.shard_map(run, mesh=self._storage.mesh, in_specs=specs, out_specs=None)
-        jax.eval_shape(on_shards, params, state, batch, key)
-        return results[0]
+    def _arguments(
+        self, params: StackShapes, state: StackShapes | None, inputs: PyTree, targets: PyTree, key: Any, broadcast: Any
+    ) -> StepArguments:
+        return StepArguments(params, state or {}, inputs, targets, key, checked_broadcast(broadcast, self._readers))
 
     def _stack_current(self, role: Role) -> Stacked:
-        return self._storage.stack({path: variable.value for path, variable in self._storage.with_role(role).items()})
-
-    def _shardings(self, role: Role) -> dict[str, NamedSharding]:
-        return self._storage.shardings(self._storage.with_role(role))
-
-    def _argument_shardings(self) -> tuple[Any, ...]:
-        """Those of the parameters, the state, the batch and the key."""
-        batch = NamedSharding(self._storage.mesh, PartitionSpec(self._plan.batch_axes))
-        replicated = NamedSharding(self._storage.mesh, PartitionSpec())
-        return self.shardings, self._shardings(Role.STATE), batch, replicated
-
-    def _sharded_run(
-        self,
-        params: Stacked,
-        state: Stacked,
-        inputs: PyTree,
-        targets: PyTree,
-        key: PRNGKeyArray | None,
-        backward: bool,
-        frozen: frozenset[str],
-    ) -> StepResults:
-        self._storage.check("params", params, Role.PARAM)
-        self._storage.check("state", state, Role.STATE)
-        self._check_batch((inputs, targets))
-        shardings = self._argument_shardings()
-        specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
-        param_specs = specs[0]
-
-        def run(params: Stacked, state: Stacked, batch: PyTree, key: PRNGKeyArray | None) -> StepResults:
-            _, targets = batch
-            executor = self._executor(params, state, batch, key, frozen)
-            loss, stats, local_grads = executor.run(self._loss_weight(targets), backward=backward)
-            grads = {stack: jnp.zeros_like(params[stack], jnp.float32) for stack in frozen}
-            for stack, grad in local_grads.items():
-                grads[stack] = self._reduce_gradient(stack, grad, param_specs[stack])
-            return loss, stats, grads
-
-        out_specs = PartitionSpec(), PartitionSpec(), param_specs if backward else {}
-        arguments = jax.device_put((params, state, (inputs, targets), key), shardings)
-        return jax.shard_map(run, mesh=self._storage.mesh, in_specs=specs, out_specs=out_specs)(*arguments)
-
-    def _executor(
-        self, params: Stacked, state: Stacked, batch: PyTree, key: PRNGKeyArray | None, frozen: Collection[str]
-    ) -> Executor:
-        """Frozen parameters go in as state, which is not differentiated."""
-        params = params | {stack: fsdp.all_gather(params[stack]) for stack, fsdp in self._gathered_once.items()}
-        frozen_params = {stack: params.pop(stack) for stack in sorted(frozen)}
-        inputs, targets = batch
-        unrolled = UnrolledFsdpExecutor if self._plan.gathered_by_layer else UnrolledExecutor
-        executor = unrolled if self._plan.is_unrolled else ScheduledExecutor
-        return executor(self._plan, params, state | frozen_params, inputs, targets, key)
-
-    def _reduce_gradient(self, stack: str, grad: Array, spec: PartitionSpec) -> Array:
-        """Sums the devices' gradients: over data-parallel replicas, and for a tied weight also over stages."""
-        if fsdp := self._gathered_once.get(stack):
-            grad = fsdp.reduce_scatter(grad)
-        replicated_over = tuple(axis for axis in (STAGE, *self._plan.batch_axes) if axis not in axes_of(spec))
-        return jax.lax.psum(grad, replicated_over)
-
-    def _loss_weight(self, targets: PyTree) -> Float[Array, ""]:
-        """What the sum of all microbatches' losses is multiplied by."""
-        if self._count_fn is None:
-            return jnp.float32(1 / self._batch_parts)
-        microbatches = jax.tree.map(lambda x: x.reshape(self._microbatches, -1, *x.shape[1:]), targets)
-        local = jnp.sum(jax.vmap(self._count_fn)(microbatches), dtype=jnp.float32)
-        count = jax.lax.psum(vary(local, self._plan.batch_axes), self._plan.batch_axes)
-        return jnp.where(count > 0, 1 / count, 0)
-
-    def _check_batch(self, batch: PyTree) -> None:
-        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
-        if len(sizes) != 1 or () in sizes:
-            raise ValueError(f"All inputs and targets must lead with one batch size, but lead with {sorted(sizes)}.")
-        ((size,),) = sizes
-        parts = self._batch_parts
-        if size % parts or not size:
-            raise ValueError(
-                f"A batch of {size} does not divide into {parts} parts ({self._microbatches} microbatches on "
-                f"each shard of the batch axes). A batch of {size + parts - size % parts} would."
-            )
+        values = {path: variable.value for path, variable in self._storage.with_role(role).items()}
+        return trees.stack_entries(self._storage, values)
 
 
 def _resolve_batch_axes(batch_axes: str | Sequence[str] | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:

@@ -2,24 +2,26 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from pipeline.broadcast import Broadcast
 from pipeline.layers import Layer
 from pipeline.programs import LayerArguments, LossFn, Policy, trace_programs, vary
+from pipeline.results import JoinedOutputs, SumOfLosses
 from pipeline.schedule import Schedule
-from pipeline.stats import Reducer
+from pipeline.stats import Reducer, Stats
 from pipeline.storage import STAGE, FsdpAxis, Stacked, Storage
 
 ScalarInt = Int[Array, ""]
 LayerVariables = tuple[Stacked, Stacked]
 """One layer's parameters and state, by the names of their stacks."""
-StepResults = tuple[Float[Array, ""], dict[str, PyTree], Stacked]
-"""The loss, the statistics by path, and the gradients."""
+DeviceResults = tuple[PyTree, list[Stats], Stacked]
+"""The sum of all losses or else the outputs, each layer's statistics, and this device's gradients."""
 
 
 class PipelinePlan(NamedTuple):
@@ -27,6 +29,7 @@ class PipelinePlan(NamedTuple):
 
     Attributes:
         chunks: Each layer's chunk.
+        loss_fn: None for a forward pass that returns the outputs.
         gathered_by_layer: The stacks that an executor holds as shards, as it does their gradients (FSDP).
     """
 
@@ -34,12 +37,23 @@ class PipelinePlan(NamedTuple):
     chunks: Sequence[int]
     storage: Storage
     schedule: Schedule
-    loss_fn: LossFn
+    loss_fn: LossFn | None
     reducer: Reducer
     batch_axes: tuple[str, ...]
     policy: Policy | None
     is_unrolled: bool
     gathered_by_layer: Mapping[str, FsdpAxis]
+
+
+class StepArguments(NamedTuple):
+    """The arrays of one call, or their shapes or shardings."""
+
+    params: Mapping[str, Any]
+    state: Mapping[str, Any]
+    inputs: PyTree
+    targets: PyTree
+    key: Any
+    broadcast: Any
 
 
 class WorkingBytes(NamedTuple):
@@ -64,21 +78,16 @@ class Executor(abc.ABC):
         tied: The stacks that are one tied variable, without axes for stage and slot.
         programs: The traced layers, in order of first use.
         types: The distinct types that pass between layers.
+        result: Collects what the last layer gives for each microbatch.
     """
 
-    def __init__(
-        self,
-        plan: PipelinePlan,
-        params: Stacked,
-        state: Stacked,
-        inputs: PyTree,
-        targets: PyTree,
-        key: PRNGKeyArray | None,
-    ) -> None:
+    def __init__(self, plan: PipelinePlan, arguments: StepArguments) -> None:
+        params, state, inputs, targets, key, broadcast = arguments
         self.plan = plan
         self.axes = (STAGE, *plan.batch_axes)
         # Were a weight typed as replicated, its gradient would hold a psum, which hangs when one stage reaches it.
         self.params, self.state, self.inputs, self.targets = vary((params, state, inputs, targets), self.axes)
+        self.broadcast = vary(broadcast, self.axes)
         self.key = None if key is None else jax.random.fold_in(key, jax.lax.axis_index(plan.batch_axes))
         self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
         self.programs, self.types = trace_programs(
@@ -91,10 +100,16 @@ class Executor(abc.ABC):
             self._example(),
             plan.is_unrolled,
         )
+        if plan.loss_fn is None:
+            rows = len(jax.tree.leaves(inputs)[0]) // plan.schedule.microbatches
+            self.result = JoinedOutputs(self.programs[-1].output, rows, plan.schedule.microbatches, self.axes)
+        else:
+            self.result = SumOfLosses(self.axes)
+            plan.reducer.check_names(path for program in self.programs for path in program.stats)
 
     @abc.abstractmethod
-    def run(self, weight: Float[Array, ""], *, backward: bool) -> StepResults:
-        """Returns `weight` times the sum of all losses, the statistics by path, and this device's gradients."""
+    def run(self, weight: Float[Array, ""] | None) -> DeviceResults:
+        """Runs all microbatches. The gradients are those of `weight` times the losses. None skips them."""
 
     @abc.abstractmethod
     def _saved_bytes(self) -> int:
@@ -108,7 +123,7 @@ class Executor(abc.ABC):
         """Arguments to trace the layers with."""
         zero = vary(jnp.int32(0), [STAGE])
         params, state = (self._all_gather(self._in_slot(stacked, 0)) for stacked in (self.params, self.state))
-        return LayerArguments(params, state, self._microbatch(self.inputs, zero), *self._targets_and_key(zero, zero))
+        return LayerArguments(params, state, self._microbatch(self.inputs, zero), *self._side_inputs(zero, zero))
 
     def _in_slot(self, stacked: Stacked, slot: int) -> Stacked:
         """One variable from each stack. A device sees only its own stage, at index 0."""
@@ -128,9 +143,12 @@ class Executor(abc.ABC):
     def _zero_gradients(self) -> Stacked:
         return {stack: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")) for stack, x in self.params.items()}
 
-    def _targets_and_key(self, layer: ScalarInt | int, microbatch: ScalarInt) -> tuple[PyTree, PRNGKeyArray | None]:
+    def _side_inputs(
+        self, layer: ScalarInt | int, microbatch: ScalarInt
+    ) -> tuple[PyTree, PRNGKeyArray | None, Broadcast]:
+        """The fields of `LayerArguments` after `x`."""
         key = None if self.key is None else jax.random.fold_in(jax.random.fold_in(self.key, layer), microbatch)
-        return self._microbatch(self.targets, microbatch), key
+        return self._microbatch(self.targets, microbatch), key, self.broadcast
 
     def _microbatch(self, batch: PyTree, index: ScalarInt) -> PyTree:
         def rows(leaf: Array) -> Array:

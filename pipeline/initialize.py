@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, Shaped
 
 from pipeline.executor import PipelinePlan
 from pipeline.layers import Layers, Role, take_apart
+from pipeline.options import stack_options
 from pipeline.storage import STAGE, Stacked, Storage
 
 MakeLayers = Callable[[Any], Layers]
@@ -96,7 +97,7 @@ def _from_initializers(
     A variable's key depends only on its position in the plain tree, and so not on the layout.
     """
     paths = jax.tree.leaves(storage.plain_tree({path: path for path in storage.with_role(role)}))
-    positions = storage.stack_options({path: position for position, path in enumerate(paths, 1)})  # Padding gets 0.
+    positions = stack_options(storage, {path: position for position, path in enumerate(paths, 1)})  # Padding gets 0.
 
     def draw_stack(name: str, keys: Shaped[PRNGKeyArray, " variables"]) -> Array:
         stack = stacks[name]

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from pipeline.broadcast import Broadcast, Keywords, keywords_of
 from pipeline.jaxprs import forwarded_inputs, reached_outputs
 from pipeline.stats import Reducer, Stats
 
 Keys = tuple[str | int, ...]
-LayerFn = Callable[[Any], Any]
+LayerFn = Callable[..., Any]
 Layers = Sequence[LayerFn] | Mapping[str, LayerFn]
 
 
@@ -37,20 +38,20 @@ class Shared(nnx.Module):
         (3, 10)
     """
 
-    def __init__(self, module: Any, fn: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, module: Any, fn: Callable[..., Any]) -> None:
         self.module = nnx.data(module)
         self.fn = fn
 
-    def __call__(self, x: PyTree) -> PyTree:
-        return self.fn(self.module, x)
+    def __call__(self, x: PyTree, **broadcast: PyTree) -> PyTree:
+        return self.fn(self.module, x, **broadcast)
 
 
 class _Function(nnx.Module):
     def __init__(self, fn: LayerFn) -> None:
         self.fn = nnx.static(fn)
 
-    def __call__(self, x: PyTree) -> PyTree:
-        return self.fn(x)
+    def __call__(self, x: PyTree, **broadcast: PyTree) -> PyTree:
+        return self.fn(x, **broadcast)
 
 
 class Role(enum.Enum):
@@ -105,6 +106,7 @@ class Layer:
     treedef: Any
     variables: Mapping[str, Variable]
     skipped_keys: int  # How many leading keys of its state are left out of paths.
+    keywords: Keywords
 
     @property
     def stored_variables(self) -> dict[str, Variable]:
@@ -112,14 +114,14 @@ class Layer:
         return {name: variable for name, variable in self.variables.items() if variable.role is not Role.RNG}
 
     def apply(
-        self, values: Mapping[str, Array], x: PyTree, key: PRNGKeyArray | None, reducer: Reducer
+        self, values: Mapping[str, Array], x: PyTree, key: PRNGKeyArray | None, broadcast: Broadcast, reducer: Reducer
     ) -> tuple[PyTree, Stats]:
         """Calls the layer with `values` for its parameters and state. Returns its output and what it sowed."""
         leaves = [
             _fresh_rng(variable, key, index) if variable.role is Role.RNG else values[name]
             for index, (name, variable) in enumerate(self.variables.items())
         ]
-        y, sown, after = self._call(leaves, x)
+        y, sown, after = self._call(leaves, x, broadcast)
         if len(after) != len(leaves):
             raise ValueError(f"Layer {self.name} creates variables when called, which a pipeline would lose.")
         replaced = [
@@ -128,24 +130,25 @@ class Layer:
             if after[index] is not leaves[index] and (key is None or variable.role is not Role.RNG)
         ]
         if replaced:
-            self._check_unchanged(replaced, leaves, x)
+            self._check_unchanged(replaced, leaves, x, broadcast)
         by_path = {path_of(keys[self.skipped_keys :]): box.get_value() for keys, box in nnx.to_flat_state(sown)}
         return y, {path: reducer.of_call(path, entries) for path, entries in by_path.items()}
 
-    def _call(self, leaves: list[Array], x: PyTree) -> tuple[PyTree, nnx.State, list[Array]]:
+    def _call(self, leaves: list[Array], x: PyTree, broadcast: Broadcast) -> tuple[PyTree, nnx.State, list[Array]]:
         """The output, what was sown, and the variables' values afterwards."""
         module = nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, leaves))
-        y, sown = _call_and_capture(module, x)
+        _drop_linen_partitioning(module)
+        y, sown = _call_and_capture(module, x, self.keywords.select(broadcast))
         return y, sown, jax.tree.leaves(nnx.state(module))
 
-    def _check_unchanged(self, replaced: Sequence[int], leaves: list[Array], x: PyTree) -> None:
+    def _check_unchanged(self, replaced: Sequence[int], leaves: list[Array], x: PyTree, broadcast: Broadcast) -> None:
         """Refuses a call that changes state, or that uses random numbers although it was given no key.
 
         That a variable was `replaced` proves nothing, since `nnx.remat` and its like write back even the variables
         that they only read. The traced call shows which values really changed.
         """
         variables = list(self.variables.values())
-        jaxpr = jax.make_jaxpr(lambda leaves: self._call(leaves, x))(leaves).jaxpr
+        jaxpr = jax.make_jaxpr(lambda leaves: self._call(leaves, x, broadcast))(leaves).jaxpr
         count = len(leaves)  # They are all of the inputs, and the last of the outputs.
         sources = forwarded_inputs(jaxpr)[-count:]
         changed = [variables[index] for index in replaced if sources[index] != index - count]
@@ -176,7 +179,8 @@ def take_apart(layers: Layers) -> list[Layer]:
         for key_path, box in jax.tree.leaves_with_path(state, is_leaf=_is_variable):
             keys = tuple(entry.key for entry in key_path[skipped:])
             variables[path_of(keys)] = by_identity.setdefault(id(box), Variable(prefix + keys, box))
-        result.append(Layer(name, graphdef, jax.tree.structure(state), variables, skipped))
+        keywords = keywords_of(layer.fn, 2) if isinstance(layer, Shared) else keywords_of(layer, 1)
+        result.append(Layer(name, graphdef, jax.tree.structure(state), variables, skipped, keywords))
     return result
 
 
@@ -229,7 +233,14 @@ def _bound_modules(fn: Any) -> list[nnx.Module]:
     return [part for part in (fn, getattr(fn, "__self__", None)) if isinstance(part, nnx.Module)]
 
 
-def _call_and_capture(module: nnx.Module, x: PyTree) -> tuple[PyTree, nnx.State]:
+def _drop_linen_partitioning(module: nnx.Module) -> None:
+    """A bridge would box these variables again, and Linen then constrain their sharding, which `shard_map` refuses."""
+    for _, node in nnx.iter_graph(module):
+        if _is_variable(node) and issubclass(node.get_metadata().get("linen_meta_type", object), linen.Partitioned):
+            node.del_metadata("linen_meta_type")
+
+
+def _call_and_capture(module: nnx.Module, x: PyTree, keywords: Broadcast) -> tuple[PyTree, nnx.State]:
     bridges = [(part, set(vars(part))) for _, part in nnx.iter_modules(module) if isinstance(part, nnx.bridge.ToNNX)]
 
     def call(module: Any) -> PyTree:
@@ -237,7 +248,7 @@ def _call_and_capture(module: nnx.Module, x: PyTree) -> tuple[PyTree, nnx.State]
         for bridge, own in bridges:
             for name in vars(bridge).keys() - own:
                 delattr(bridge, name)
-        return module(x)
+        return module(x, **keywords)
 
     return nnx.capture(call, nnx.Intermediate)(module)
 

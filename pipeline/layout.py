@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, PyTree, Real
 
+from pipeline.broadcast import Broadcast
 from pipeline.jaxprs import flops
 from pipeline.layers import Layer, Layers, Role, take_apart
 from pipeline.stats import Reducer
@@ -17,11 +18,11 @@ Costs = Float[np.ndarray, " layers"]
 CostsLike = Sequence[SupportsFloat] | Real[np.ndarray, " layers"]
 
 
-def layer_costs(layers: Layers, inputs: PyTree) -> list[int]:
+def layer_costs(layers: Layers, inputs: PyTree, *, broadcast: Broadcast | None = None) -> list[int]:
     """Counts each layer's FLOPs on an example of the first one's input, for `Pipeline(costs=...)`.
 
     It only traces, so the layers and `inputs` may be abstract. It does so outside any mesh, so they cannot use
-    collectives.
+    collectives. `broadcast` is as in `Pipeline.value_and_grad`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -35,7 +36,7 @@ def layer_costs(layers: Layers, inputs: PyTree) -> list[int]:
     for layer in take_apart(layers):
         values = {name: variable.value for name, variable in layer.stored_variables.items()}
         apply = functools.partial(layer.apply, reducer=Reducer())
-        jaxpr, (x, _) = jax.make_jaxpr(apply, return_shape=True)(values, x, jax.random.key(0))
+        jaxpr, (x, _) = jax.make_jaxpr(apply, return_shape=True)(values, x, jax.random.key(0), dict(broadcast or {}))
         costs.append(flops(jaxpr.jaxpr))
     return costs
 

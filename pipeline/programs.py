@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from pipeline.broadcast import Broadcast, keywords_of
 from pipeline.jaxprs import constants, equations, forwarded_inputs
 from pipeline.layers import Layer, Role
 from pipeline.stats import Reducer
 from pipeline.storage import STAGE, Stacked, Storage
 
-LossFn = Callable[[Any, Any], ArrayLike]
+LossFn = Callable[..., Any]
+"""Maps an output and its targets to a scalar, or to a scalar and a dict of metrics."""
 Policy = Callable[..., Any]
 """One of `jax.checkpoint_policies`."""
 Residuals = dict[int, Array]
@@ -30,6 +32,7 @@ class LayerArguments(NamedTuple):
     x: PyTree
     targets: PyTree
     key: PRNGKeyArray | None
+    broadcast: Broadcast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +46,8 @@ class LayerProgram:
         example: The arguments that it was traced with.
         stacks: The stacks that it reads.
         input_type: The index of its input's type, or None for the first layer, which reads the batch.
-        output_type: The index of its output's type, or None for the last layer, whose output is the loss.
+        output_type: The index of its output's type, or None for the last layer, whose output goes to no other.
+        output: The type of its output, which for the last layer is the loss if there is a `loss_fn`.
         stats: The types of its statistics.
         layers: The indices of the layers that it serves.
         trace_residuals: Computes `residuals`. That takes as long as tracing the layer, so it waits until it is needed.
@@ -54,6 +58,7 @@ class LayerProgram:
     stacks: list[str]
     input_type: int | None
     output_type: int | None
+    output: PyTree
     stats: dict[str, PyTree]
     layers: list[int]
     trace_residuals: Callable[[], dict[int, jax.ShapeDtypeStruct]] | None = None
@@ -67,7 +72,7 @@ class LayerProgram:
 def trace_programs(
     layers: Sequence[Layer],
     storage: Storage,
-    loss_fn: LossFn,
+    loss_fn: LossFn | None,
     reducer: Reducer,
     policy: Policy | None,
     axes: Collection[str],
@@ -79,7 +84,7 @@ def trace_programs(
     Args:
         layers: The layers in order.
         storage: Where their variables are.
-        loss_fn: Applied to the last layer's output and the targets.
+        loss_fn: Applied to the last layer's output and the targets, unless it is None.
         reducer: Reduces what a layer sows more than once.
         policy: What to save for the backward pass.
         axes: The stage and batch axes, over which everything varies.
@@ -98,12 +103,12 @@ def trace_programs(
         )
         apply = _pure_function(layer, stack_of, loss_fn if is_last else None, reducer, axes)
         y, stats = _checked_types(layer, storage, apply, arguments)
-        _check_reduced(layer, stats | ({"the loss": y} if is_last else {}), axes)
+        _check_reduced(layer, stats | ({"the loss": y} if is_last and loss_fn is not None else {}), axes)
         if is_last:  # Its two passes run together, so it saves nothing and recomputes nothing.
-            return LayerProgram(apply, arguments, stacks, input_type, None, stats, layers=[])
+            return LayerProgram(apply, arguments, stacks, input_type, None, y, stats, layers=[])
         apply = _with_remat(apply, policy, is_unrolled)
         trace_residuals = None if policy is None else functools.partial(_residual_types, layer, apply, arguments)
-        return LayerProgram(apply, arguments, stacks, input_type, _intern(y, types), stats, [], trace_residuals)
+        return LayerProgram(apply, arguments, stacks, input_type, _intern(y, types), y, stats, [], trace_residuals)
 
     programs: dict[tuple[int, int | None, bool], LayerProgram] = {}
     input_type = None
@@ -114,17 +119,16 @@ def trace_programs(
             programs[signature] = trace(layer, input_type, is_last)
         programs[signature].layers.append(index)
         input_type = programs[signature].output_type
-    reducer.check_names(path for program in programs.values() for path in program.stats)
     return list(programs.values()), types
 
 
 def differentiate(apply: Callable[..., Any], arguments: LayerArguments) -> tuple[PyTree, PyTree, Any]:
     """A program's output, its statistics, and its pullback to the parameters and to the input's `floats`."""
-    params, state, x, targets, key = arguments
+    params, state, x, *side_inputs = arguments
 
     def of_floats(params: Stacked, x_floats: PyTree) -> tuple[PyTree, PyTree]:
         whole = jax.tree.map(lambda leaf, replacement: leaf if replacement is None else replacement, x, x_floats)
-        y, stats = apply(params, state, whole, targets, key)
+        y, stats = apply(params, state, whole, *side_inputs)
         return floats(y), (y, stats)
 
     _, pullback, (y, stats) = jax.vjp(of_floats, params, floats(x), has_aux=True)
@@ -185,17 +189,28 @@ def _pure_function(
     layer: Layer, stack_of: Mapping[str, str], loss_fn: LossFn | None, reducer: Reducer, axes: Collection[str]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     def apply(
-        params: Stacked, state: Stacked, x: PyTree, targets: PyTree, key: PRNGKeyArray | None
+        params: Stacked, state: Stacked, x: PyTree, targets: PyTree, key: PRNGKeyArray | None, broadcast: Broadcast
     ) -> tuple[PyTree, PyTree]:
         variables = params | state
-        y, stats = layer.apply({name: variables[stack] for name, stack in stack_of.items()}, x, key, reducer)
+        y, stats = layer.apply({name: variables[stack] for name, stack in stack_of.items()}, x, key, broadcast, reducer)
         if loss_fn is not None:
-            y = jnp.asarray(loss_fn(y, targets), jnp.float32)
-            if y.shape:
-                raise ValueError(f"loss_fn must return a scalar, but returns shape {y.shape}.")
+            y, metrics = _loss_and_metrics(loss_fn(y, targets, **keywords_of(loss_fn, 2).select(broadcast)))
+            stats |= reducer.of_metrics(metrics)
         return vary(jax.tree.map(jnp.asarray, (y, stats)), axes)
 
     return jax.jit(apply)  # So that its types, its forward pass and its backward pass share one trace.
+
+
+def _loss_and_metrics(result: Any) -> tuple[Float[Array, ""], Mapping[str, PyTree]]:
+    pair: Any = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    loss, metrics = pair
+    is_named = isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)
+    if not (is_named and jax.tree_util.all_leaves([loss]) and jnp.shape(loss) == ()):
+        raise ValueError(
+            "loss_fn must return a scalar, or a scalar and a dict of metrics by name, but returns shape "
+            f"{jax.tree.map(jnp.shape, result)}."
+        )
+    return jnp.asarray(loss, jnp.float32), metrics
 
 
 def _with_remat(apply: Callable[..., Any], policy: Policy | None, is_unrolled: bool) -> Callable[..., Any]:

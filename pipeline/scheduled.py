@@ -5,23 +5,24 @@ a stage runs it zero or more times. Unlike the branches of a `switch`, such loop
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from pipeline import tables
 from pipeline.executor import (
+    DeviceResults,
     Executor,
     LayerVariables,
     PipelinePlan,
     ScalarInt,
-    StepResults,
+    StepArguments,
     count_bytes,
     is_on_cpu,
     zeros_of,
@@ -57,7 +58,7 @@ class _Carry(NamedTuple):
         residuals: For each program that saves more than its input, a buffer of that, by the program's index.
         grads: The gradients so far.
         stats: For each program, the statistics so far, with a row for each of its layers.
-        loss: The sum of the losses so far.
+        result: The sum of the losses so far, or the outputs so far.
         prefetched: Under FSDP, for each program that serves several layers.
     """
 
@@ -67,52 +68,45 @@ class _Carry(NamedTuple):
     residuals: dict[int, PyTree]
     grads: Stacked
     stats: dict[int, PyTree]
-    loss: Float[Array, ""]
+    result: PyTree
     prefetched: dict[int, _Prefetched]
 
 
 class ScheduledExecutor(Executor):
-    def __init__(
-        self,
-        plan: PipelinePlan,
-        params: Stacked,
-        state: Stacked,
-        inputs: PyTree,
-        targets: PyTree,
-        key: PRNGKeyArray | None,
-    ) -> None:
-        super().__init__(plan, params, state, inputs, targets, key)
+    def __init__(self, plan: PipelinePlan, arguments: StepArguments) -> None:
+        super().__init__(plan, arguments)
         self.param_bits = jax.tree.map(_to_bits, self.params)
-        self.loop_bounds = _loop_bounds(self.programs, plan.chunks, len(plan.schedule.forward_tick))
+        self.loop_bounds = tables.loop_bounds(self.programs, plan.chunks, len(plan.schedule.forward_tick))
         self.readers: dict[int, list[int]] = {index: [] for index in range(len(self.types))}  # Layers, by input type.
         for program in self.programs:
             if program.input_type is not None:
                 self.readers[program.input_type] += program.layers
-        self.input_slots = _slots(plan, self.readers.values())
+        self.input_slots = tables.buffer_slots(plan, self.readers.values())
 
     @functools.cached_property
     def residual_slots(self) -> Int[np.ndarray, "layers microbatches"]:
-        return _slots(self.plan, [program.layers for program in self.programs if program.residuals])
+        return tables.buffer_slots(self.plan, [program.layers for program in self.programs if program.residuals])
 
-    def run(self, weight: Float[Array, ""], *, backward: bool) -> StepResults:
+    def run(self, weight: Float[Array, ""] | None) -> DeviceResults:
+        backward = weight is not None
+
         def tick(carry: _Carry, work: Int[Array, "2 2"]) -> tuple[_Carry, None]:
             carry = self._run_chunk(functools.partial(self._forward, backward), work[0], carry, reverse=False)
-            if backward:
+            if weight is not None:
                 carry = self._run_chunk(functools.partial(self._backward, weight), work[1], carry, reverse=True)
                 carry = carry._replace(cotangents=self._send(carry.cotangents, by=-1))
             return carry._replace(activations=self._send(carry.activations, by=1)), None
 
         work = jnp.asarray(self.plan.schedule.work(backward=backward))[:, jax.lax.axis_index(STAGE)]
         carry, _ = jax.lax.scan(tick, self._first_carry(backward), work)
-        loss = jax.lax.psum(carry.loss, self.axes)
+        result = self.result.across_devices(carry.result)
         totals = [self.plan.reducer.across_devices(rows, self.axes) for rows in carry.stats.values()]
         stats = {
-            f"{self.plan.layers[layer].name}/{name}": jax.tree.map(operator.itemgetter(row), rows)
-            for number, program in enumerate(self.programs)
+            layer: jax.tree.map(operator.itemgetter(row), rows)
+            for program, rows in zip(self.programs, totals, strict=True)
             for row, layer in enumerate(program.layers)
-            for name, rows in totals[number].items()
         }
-        return weight * loss, stats, carry.grads
+        return result, [stats[layer] for layer in sorted(stats)], carry.grads
 
     def _send(self, by_type: dict[int, PyTree], by: int) -> dict[int, PyTree]:
         """Passes values `by` stages round the ring, but only those of a type that crosses between chunks."""
@@ -134,14 +128,14 @@ class ScheduledExecutor(Executor):
             number: self.plan.reducer.initial(zeros_of(program.stats, len(program.layers)))
             for number, program in enumerate(self.programs)
         }
-        loss = vary(jnp.float32(0), self.axes)
+        result = self.result.initial()
         first_turn = vary(jnp.int32(0), [STAGE])
         prefetched = {
             number: self._prefetch(program, first_turn, backward)
             for number, program in enumerate(self.programs)
             if self._prefetched_stacks(program)
         }
-        carry = _Carry(activations, {}, {}, {}, {}, stats, loss, prefetched)
+        carry = _Carry(activations, {}, {}, {}, {}, stats, result, prefetched)
         if not backward:
             return carry
         saved_inputs = {
@@ -195,7 +189,7 @@ class ScheduledExecutor(Executor):
             return carry  # The backward pass runs the last layer anyway, so logits are never stored or sent.
 
         variables, carry = self._variables(number, layer, carry, backward=save)
-        arguments = LayerArguments(*variables, x, *self._targets_and_key(layer, microbatch))
+        arguments = LayerArguments(*variables, x, *self._side_inputs(layer, microbatch))
         if save and program.residuals:
             y, stats, pullback = differentiate(program.apply, arguments)
             slot = jnp.asarray(self.residual_slots)[layer, microbatch]
@@ -203,7 +197,7 @@ class ScheduledExecutor(Executor):
             carry = carry._replace(residuals=carry.residuals | {number: buffer})
         else:
             y, stats = program.apply(*arguments)
-        return self._record(number, layer, carry, y, stats)
+        return self._record(number, layer, microbatch, carry, y, stats)
 
     def _backward(self, weight: Array, number: int, layer: ScalarInt, microbatch: ScalarInt, carry: _Carry) -> _Carry:
         """Recomputes one layer from its saved input, adds its gradients up, and passes the cotangent on."""
@@ -216,7 +210,7 @@ class ScheduledExecutor(Executor):
             x = _read(carry.saved_inputs[program.input_type], slot, self.types[program.input_type])
 
         variables, carry = self._variables(number, layer, carry, backward=True)
-        arguments = LayerArguments(*variables, x, *self._targets_and_key(layer, microbatch))
+        arguments = LayerArguments(*variables, x, *self._side_inputs(layer, microbatch))
         y, stats, pullback = differentiate(program.apply, arguments)
         if program.residuals:
             slot = jnp.asarray(self.residual_slots)[layer, microbatch]
@@ -227,7 +221,7 @@ class ScheduledExecutor(Executor):
         carry = carry._replace(grads=carry.grads | self._accumulate(carry.grads, grads, layer))
         if program.input_type is not None:
             carry = carry._replace(cotangents=carry.cotangents | {program.input_type: x_cotangent})
-        return self._record(number, layer, carry, y, stats) if is_last else carry
+        return self._record(number, layer, microbatch, carry, y, stats) if is_last else carry
 
     def _accumulate(self, totals: Stacked, grads: Stacked, layer: ScalarInt) -> Stacked:
         """The totals of the stacks in `grads`, with one layer's gradients added."""
@@ -243,15 +237,20 @@ class ScheduledExecutor(Executor):
 
         return {stack: add(stack, totals[stack], grad) for stack, grad in self._reduce_scatter(grads).items()}
 
-    def _record(self, number: int, layer: ScalarInt, carry: _Carry, y: PyTree, stats: PyTree) -> _Carry:
-        """Takes in a layer's statistics, and leaves its output for the next layer, or adds it to the loss."""
+    def _record(
+        self, number: int, layer: ScalarInt, microbatch: ScalarInt, carry: _Carry, y: PyTree, stats: PyTree
+    ) -> _Carry:
+        """Takes in a layer's statistics, and leaves its output for the next layer, or adds it to the result."""
         program = self.programs[number]
         row = jnp.sum(jnp.asarray(program.layers) < layer)  # Its index among the program's layers.
-        own = self.plan.reducer.combine(jax.tree.map(lambda rows: _get(rows, row), carry.stats[number]), stats)
-        totals = jax.tree.map(lambda rows, value: _set(rows, row, value), carry.stats[number], own)
+
+        def take_in(combine: Callable[[Array, Array], Array], rows: Array, value: Array) -> Array:
+            return _set(rows, row, combine(_get(rows, row), value))
+
+        totals = jax.tree.map(take_in, self.plan.reducer.operators(stats), carry.stats[number], stats)
         carry = carry._replace(stats=carry.stats | {number: totals})
         if program.output_type is None:
-            return carry._replace(loss=carry.loss + y)
+            return carry._replace(result=self.result.add(carry.result, y, microbatch))
         return carry._replace(activations=carry.activations | {program.output_type: y})
 
     def _variables(self, number: int, layer: ScalarInt, carry: _Carry, backward: bool) -> tuple[LayerVariables, _Carry]:
@@ -278,7 +277,7 @@ class ScheduledExecutor(Executor):
         return self._all_gather({stack: of_layer(stack) for stack in stacks})
 
     def _prefetch(self, program: LayerProgram, turn: ScalarInt, backward: bool) -> _Prefetched:
-        layer = jnp.asarray(_turns(self.plan, program.layers, backward))[jax.lax.axis_index(STAGE), turn]
+        layer = jnp.asarray(tables.turns(self.plan, program.layers, backward))[jax.lax.axis_index(STAGE), turn]
         return _Prefetched(turn, self._fetch(self._prefetched_stacks(program), layer))
 
     def _prefetched_stacks(self, program: LayerProgram) -> list[str]:
@@ -288,52 +287,6 @@ class ScheduledExecutor(Executor):
 
     def _slot(self, layer: ScalarInt) -> ScalarInt:
         return jnp.asarray(self.plan.storage.slots)[layer]
-
-
-def _loop_bounds(
-    programs: Sequence[LayerProgram], chunks: Sequence[int], chunk_count: int
-) -> Int[np.ndarray, "{chunk_count}+1 rounds programs 2"]:
-    """For each chunk, the range of layers that each program's loop runs over, which may be empty.
-
-    A round runs each program's loop once, in order. A chunk whose layers use the programs A A B A takes two rounds:
-    A A B, and then A. The extra last chunk has no layers, and `IDLE` indexes it.
-    """
-    program_of = {layer: number for number, program in enumerate(programs) for layer in program.layers}
-    ranges: dict[tuple[int, int, int], tuple[int, int]] = {}
-    round_ = 0
-    for layer, chunk in enumerate(chunks):
-        if layer == 0 or chunk != chunks[layer - 1]:
-            round_ = 0
-        elif program_of[layer] < program_of[layer - 1]:  # This round has already passed its program.
-            round_ += 1
-        loop = chunk, round_, program_of[layer]
-        start, _ = ranges.get(loop, (layer, layer))
-        ranges[loop] = start, layer + 1
-    rounds = max(round_ for _, round_, _ in ranges) + 1
-    table = np.zeros((chunk_count + 1, rounds, len(programs), 2), np.int32)
-    for loop, bounds in ranges.items():
-        table[loop] = bounds
-    return table
-
-
-def _turns(plan: PipelinePlan, layers: Sequence[int], backward: bool) -> Int[np.ndarray, "stages turns"]:
-    """The order in which each stage runs these layers in a step, with at least one entry of padding at the end."""
-    in_chunk = {chunk: list(own) for chunk, own in itertools.groupby(layers, key=lambda layer: plan.chunks[layer])}
-    orders: list[list[int]] = [[] for _ in range(plan.schedule.stages)]
-    for tick in plan.schedule.work(backward=backward):
-        for order, (forward_chunk, backward_chunk) in zip(orders, tick[..., 0], strict=True):
-            order += in_chunk.get(forward_chunk, [])
-            order += reversed(in_chunk.get(backward_chunk, []))
-    turns = max(map(len, orders)) + 1
-    return np.array([order + [layers[0]] * (turns - len(order)) for order in orders], np.int32)
-
-
-def _slots(plan: PipelinePlan, buffers: Iterable[list[int]]) -> Int[np.ndarray, "layers microbatches"]:
-    """Where each layer saves each microbatch, given the layers that share each buffer."""
-    slots = np.zeros((len(plan.layers), plan.schedule.microbatches), np.int32)
-    for layers in buffers:
-        slots[layers] = plan.schedule.buffer_slots([plan.chunks[layer] for layer in layers])
-    return slots
 
 
 def _buffer(types: PyTree, slots: Int[np.ndarray, "layers microbatches"]) -> PyTree:

@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Num, PyTree
+from jaxtyping import Array, Float, Num, PyTree
 
 Stats = dict[str, PyTree]
 """Statistics by path. A statistic's name, under which it was sown, is the last part of its path."""
+
+_METRIC = "<loss_fn>/"  # Metrics travel among the last layer's statistics, under this prefix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,15 +31,35 @@ class Reducer:
         reduce = functools.partial(functools.reduce, jnp.maximum) if self.is_max(path) else sum
         return jax.tree.map(lambda *values: reduce(map(_widen, values)), *entries)
 
+    def of_metrics(self, metrics: Mapping[str, PyTree]) -> Stats:
+        return {_METRIC + name: self.of_call(name, (value,)) for name, value in metrics.items()}
+
     def initial(self, zeros: Stats) -> Stats:
         """What a reduction starts from. A stage keeps it for the layers that it does not run, so it must not count."""
         return self._map(lambda zero: zero, _lowest_like, zeros)
 
+    def operators(self, stats: Stats) -> Stats:
+        """For each leaf, the function that combines two of its values."""
+        return self._map(lambda _: jnp.add, lambda _: jnp.maximum, stats)
+
     def combine(self, totals: Stats, new: Stats) -> Stats:
-        return self._map(jnp.add, jnp.maximum, totals, new)
+        return jax.tree.map(operator.call, self.operators(new), totals, new)
 
     def across_devices(self, totals: Stats, axes: tuple[str, ...]) -> Stats:
         return self._map(lambda x: jax.lax.psum(x, axes), lambda x: _pmax(x, axes), totals)
+
+    def by_path(self, layers: Sequence[str], totals: Sequence[Stats], loss_weight: Float[Array, ""]) -> Stats:
+        """Joins each layer's statistics under its name. Metrics keep their own, and are averaged as the loss is."""
+        stats, metrics = {}, {}
+        for layer, own in zip(layers, totals, strict=True):
+            for path, total in own.items():
+                if path.startswith(_METRIC):
+                    metrics[path.removeprefix(_METRIC)] = total
+                else:
+                    stats[f"{layer}/{path}"] = total
+        if taken := stats.keys() & metrics.keys():
+            raise ValueError(f"loss_fn returns the metric {min(taken)!r}, which is the path of a statistic too.")
+        return stats | self._map(lambda total: loss_weight * total, lambda largest: largest, metrics)
 
     def check_names(self, paths: Iterable[str]) -> None:
         """Refuses a name that nothing has: were it misspelt, the statistic that was meant would be summed."""
@@ -44,11 +67,8 @@ class Reducer:
         if unknown := self.max_stats - names:
             raise ValueError(f"max_stats has {min(unknown)!r}, but the statistics' names are {sorted(names)}.")
 
-    def _map(self, for_sum: Callable[..., Any], for_max: Callable[..., Any], *stats: Stats) -> Stats:
-        return {
-            path: jax.tree.map(for_max if self.is_max(path) else for_sum, *(each[path] for each in stats))
-            for path in stats[0]
-        }
+    def _map(self, for_sum: Callable[[Any], Any], for_max: Callable[[Any], Any], stats: Stats) -> Stats:
+        return {path: jax.tree.map(for_max if self.is_max(path) else for_sum, tree) for path, tree in stats.items()}
 
 
 def make_reducer(max_stats: str | Collection[str]) -> Reducer:

@@ -3,22 +3,19 @@
 import collections
 import fnmatch
 import math
-import numbers
 from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from pipeline.layers import Layer, Role, Variable, path_of
+from pipeline.layers import Layer, Role, Variable
 
 STAGE = "stage"
-_NUMERIC = numbers.Number | np.generic | np.ndarray | jax.Array
 
 Stacked = dict[str, Array]
 """Parameters, gradients or state, by the names of their stacks."""
@@ -63,7 +60,7 @@ class FsdpAxis(NamedTuple):
 
 
 class Storage:
-    """Maps the plain model's variables to a flat dict of sharded arrays, and back.
+    """Gives each of the plain model's variables a place in a flat dict of sharded arrays.
 
     Attributes:
         variables: The parameters and state by plain path, which is their path in the model without a pipeline.
@@ -137,7 +134,7 @@ class Storage:
         stacks = {}
         for stack, sharding in self.shardings(self.with_role(role)).items():
             member = self.variables[self.members[stack][0]]
-            shape = self._leading_shape(stack) + member.shape
+            shape = self.leading_shape(stack) + member.shape
             stacks[stack] = jax.ShapeDtypeStruct(shape, member.dtype, sharding=sharding)
         return stacks
 
@@ -152,44 +149,6 @@ class Storage:
                     f"but it is {given.get(stack, 'absent')}."
                 )
 
-    def stack(self, values: Mapping[str, Any]) -> Stacked:
-        """Builds the stacks of values that are given by plain path."""
-        for path, value in values.items():
-            if isinstance(value, jax.ShapeDtypeStruct):
-                raise ValueError(f"{path} is abstract, so it has no value to stack.")
-            if jnp.shape(value) != (shape := self.variables[path].shape):
-                raise ValueError(f"{path} has shape {jnp.shape(value)}, but the layer's has {shape}.")
-        shardings = self.shardings(values)
-
-        def stack_all(values: Mapping[str, Array]) -> Stacked:
-            return {stack: self._arrange(stack, values, jnp) for stack in shardings}
-
-        return jax.jit(stack_all, out_shardings=shardings)(dict(values))
-
-    def unstack(self, stacked: StackedLike) -> nnx.State:
-        if unknown := stacked.keys() - self.members.keys():
-            raise ValueError(f"{min(unknown)} is not a stack of this pipeline.")
-
-        def split(stack: str, array: Array) -> dict[str, Array]:
-            paths = self.members[stack]
-            if self.places[paths[0]].stage is None:
-                return {paths[0]: array}
-            on_every_stage = NamedSharding(self.mesh, PartitionSpec(None, None, *self.specs[paths[0]]))
-            whole = jax.device_put(array, on_every_stage)
-            return {path: whole[self._position(path)] for path in paths}
-
-        parts = jax.jit(lambda stacked: [split(stack, array) for stack, array in stacked.items()])(stacked)
-        return self.plain_tree({path: value for part in parts for path, value in part.items()})
-
-    def stack_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Numbers become `[stage, slot]` arrays. Any other option must be the same throughout its stack."""
-        stacked = {}
-        for stack in self.shardings(options):
-            own = {path: options[path] for path in self.members[stack]}
-            is_numeric = all(isinstance(option, _NUMERIC) for option in own.values())
-            stacked[stack] = self._stack_numbers(stack, own) if is_numeric else self._common_option(own)
-        return stacked
-
     def plain_tree(self, values: Mapping[str, Any]) -> nnx.State:
         """Boxes values as their variables are boxed, and nests them by path."""
         boxed = {}
@@ -198,56 +157,23 @@ class Storage:
             boxed[variable.keys] = jax.tree.structure(variable.box).unflatten([value])
         return nnx.from_flat_state(boxed)
 
-    def by_path(self, tree: PyTree) -> dict[str, Any]:
-        """Flattens a plain tree, boxed or not, that holds all the parameters, all the state, or both."""
-        leaves = jax.tree.leaves_with_path(nnx.as_pure(tree))
-        values = {path_of(keys): leaf for keys, leaf in leaves}
-        if "" in values:
-            raise ValueError(f"Expected a tree with a leaf for each variable, as jaxmuon.resolve gives, not {tree!r}.")
-        if unknown := values.keys() - self.variables.keys():
-            raise ValueError(f"{min(unknown)} is not a variable of the pipeline's layers.")
-        roles = {self.variables[path].role for path in values}
-        if missing := [path for role in roles for path in self.with_role(role) if path not in values]:
-            raise ValueError(f"The tree has no entry for {missing[0]}.")
-        return values
-
-    def _position(self, path: str) -> tuple[int | None, int | None]:
+    def position(self, path: str) -> tuple[int | None, int | None]:
         place = self.places[path]
         return place.stage, place.slot
 
-    def _leading_shape(self, stack: str) -> tuple[int, ...]:
+    def leading_shape(self, stack: str) -> tuple[int, ...]:
         """The numbers of stages and of slots, or nothing for a tied variable."""
         slots = [slot for path in self.members[stack] if (slot := self.places[path].slot) is not None]
         return (self.mesh.shape[STAGE], max(slots) + 1) if slots else ()
 
-    def _arrange(self, stack: str, values: Mapping[str, Any], xp: ModuleType) -> Any:
+    def arrange(self, stack: str, values: Mapping[str, Any], xp: ModuleType) -> Any:
         """Builds `[stage, slot, ...]` in NumPy or `jax.numpy`, with zeros in the slots that no layer fills."""
-        first, leading = values[self.members[stack][0]], self._leading_shape(stack)
+        first, leading = values[self.members[stack][0]], self.leading_shape(stack)
         if not leading:
             return first
-        filled = {self._position(path): values[path] for path in self.members[stack]}
+        filled = {self.position(path): values[path] for path in self.members[stack]}
         rows = [filled[position] if position in filled else xp.zeros_like(first) for position in np.ndindex(leading)]
         return xp.stack(rows).reshape(*leading, *first.shape)
-
-    def _stack_numbers(self, stack: str, options: Mapping[str, Any]) -> Any:
-        # An option's axes are its variable's first ones, and NumPy broadcasts the last, hence the transposes.
-        transposed = np.broadcast_arrays(*(np.asarray(option).T for option in options.values()))
-        return self._arrange(stack, {path: array.T for path, array in zip(options, transposed, strict=True)}, np)
-
-    def _common_option(self, options: Mapping[str, Any]) -> Any:
-        # An optimizer rule that counts axes from the front would name other axes in a stack. `for_shape` counts back.
-        restated = {
-            path: option.for_shape(self.variables[path].shape) if hasattr(option, "for_shape") else option
-            for path, option in options.items()
-        }
-        first, *others = restated
-        for path in others:
-            if restated[path] != restated[first]:
-                raise ValueError(
-                    f"{first} and {path} share a stack, so their options must agree, but they are {restated[first]} "
-                    f"and {restated[path]}. To freeze part of a stack, give it a ratio of 0."
-                )
-        return restated[first]
 
 
 def axes_of(spec: PartitionSpec) -> list[str]:

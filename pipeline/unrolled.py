@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Float, PyTree
 
-from pipeline.executor import Executor, LayerVariables, ScalarInt, StepResults, count_bytes, is_on_cpu, zeros_of
+from pipeline.executor import DeviceResults, Executor, LayerVariables, ScalarInt, count_bytes, is_on_cpu, zeros_of
 from pipeline.programs import LayerArguments, LayerProgram, Policy, differentiate, naming_errors, select, vary
 from pipeline.storage import STAGE, Stacked
 
@@ -28,30 +28,23 @@ def suits_unrolling(mesh: Mesh | AbstractMesh, policy: Policy | None) -> bool:
 
 
 class UnrolledExecutor(Executor):
-    def run(self, weight: Float[Array, ""], *, backward: bool) -> StepResults:
+    def run(self, weight: Float[Array, ""] | None) -> DeviceResults:
         variables = [self._variables(layer, program) for layer, program in enumerate(self._program_of_layer)]
-        reducer = self.plan.reducer
+        reducer, backward = self.plan.reducer, weight is not None
 
         def add_microbatch(totals: Any, microbatch: ScalarInt) -> tuple[Any, None]:
-            loss, stats, grads = totals
-            new_loss, new_stats, pullbacks = self._forward(variables, microbatch, backward)
+            result, stats, grads = totals
+            y, sown, pullbacks = self._forward(variables, microbatch, backward)
             if backward:
                 grads = self._backward(pullbacks, vary(weight, self.axes), grads)
-            return (jnp.add(loss, new_loss), list(map(reducer.combine, stats, new_stats)), grads), None
+            return (self.result.add(result, y, microbatch), list(map(reducer.combine, stats, sown)), grads), None
 
-        loss = vary(jnp.float32(0), self.axes)
+        result = self.result.initial()
         stats = [reducer.initial(zeros_of(program.stats)) for program in self._program_of_layer]
         microbatches = vary(jnp.arange(self.plan.schedule.microbatches), [STAGE])
         grads = self._zero_gradients() if backward else {}
-        (loss, stats, grads), _ = jax.lax.scan(add_microbatch, (loss, stats, grads), microbatches)
-        loss = jax.lax.psum(loss, self.axes)
-        stats = [reducer.across_devices(own, self.axes) for own in stats]
-        by_path = {
-            f"{layer.name}/{name}": total
-            for layer, own in zip(self.plan.layers, stats, strict=True)
-            for name, total in own.items()
-        }
-        return weight * loss, by_path, grads
+        (result, stats, grads), _ = jax.lax.scan(add_microbatch, (result, stats, grads), microbatches)
+        return self.result.across_devices(result), [reducer.across_devices(own, self.axes) for own in stats], grads
 
     def _saved_bytes(self) -> int:
         inputs = [
@@ -72,12 +65,12 @@ class UnrolledExecutor(Executor):
 
     def _forward(
         self, variables: list[LayerVariables], microbatch: ScalarInt, save: bool
-    ) -> tuple[Array, list[PyTree], list[Any]]:
-        """The loss, each layer's statistics, and if asked to `save` them, each layer's pullback."""
+    ) -> tuple[PyTree, list[PyTree], list[Any]]:
+        """The last layer's result, each layer's statistics, and if asked to `save` them, each layer's pullback."""
         x = self._microbatch(self.inputs, microbatch)
         stats, pullbacks = [], []
         for layer, program in enumerate(self._program_of_layer):
-            arguments = LayerArguments(*variables[layer], x, *self._targets_and_key(layer, microbatch))
+            arguments = LayerArguments(*variables[layer], x, *self._side_inputs(layer, microbatch))
             with naming_errors(self.plan.layers[layer]):
                 if save:
                     x, sown, pullback = differentiate(program.apply, arguments)

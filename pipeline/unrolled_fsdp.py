@@ -8,7 +8,7 @@ two passes, and so hold the whole model.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from pipeline.executor import LayerVariables, ScalarInt
 from pipeline.programs import (
@@ -35,13 +35,13 @@ class _BackwardPass(NamedTuple):
 class UnrolledFsdpExecutor(UnrolledExecutor):
     def _forward(
         self, variables: list[LayerVariables], microbatch: ScalarInt, save: bool
-    ) -> tuple[Array, list[PyTree], list[_BackwardPass]]:
+    ) -> tuple[PyTree, list[PyTree], list[_BackwardPass]]:
         x, whole = self._gather_after(self._microbatch(self.inputs, microbatch), variables[0])
         stats, pullbacks = [], []
         for layer, program in enumerate(self._program_of_layer):
             is_last = program.output_type is None
             x, prefetched = self._gather_after(x, _NO_VARIABLES if is_last else variables[layer + 1])
-            arguments = LayerArguments(*whole, x, *self._targets_and_key(layer, microbatch))
+            arguments = LayerArguments(*whole, x, *self._side_inputs(layer, microbatch))
             with naming_errors(self.plan.layers[layer]):
                 if save:
                     x, sown, pullback = differentiate(program.apply, arguments)

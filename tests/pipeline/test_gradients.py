@@ -122,6 +122,17 @@ def test_linen_modules_run_through_the_bridge():
     assert pipe.places["layers/1/Dense_0/kernel"].stack == pipe.places["layers/2/Dense_0/kernel"].stack
 
 
+def test_linen_modules_may_annotate_their_partitioning():
+    x = np.random.default_rng(0).normal(size=(4, WIDTH)).astype(np.float32)
+    boxes, normal = (linen.with_partitioning, linen.with_logical_partitioning), linen.initializers.lecun_normal()
+    modules = [linen.Dense(WIDTH, kernel_init=box(normal, (None, "tensor"))) for box in boxes]
+    with nnx.use_eager_sharding(False):
+        layers = [nnx.bridge.ToNNX(module, rngs=nnx.Rngs(0)).lazy_init(x) for module in modules]
+    pipe = pipeline.Pipeline(layers, mean_square, make_mesh(stage=2, tensor=2), microbatches=2)
+    (loss, _), grads = pipe.value_and_grad(pipe.params(), x, None)
+    assert_matches(pipe, loss, grads, sequential(layers, mean_square, x, None))
+
+
 def test_linen_dropout_needs_a_key_and_follows_it():
     x = np.ones((2, 64), np.float32)
     dropout = nnx.bridge.ToNNX(linen.Dropout(0.5, deterministic=False), rngs=nnx.Rngs(0, dropout=1)).lazy_init(x)
