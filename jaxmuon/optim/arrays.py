@@ -1,5 +1,7 @@
 """The array types in the optimizer's signatures. Within one call, a named shape or axis has one size."""
 
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Real
@@ -19,7 +21,7 @@ Leaves = list[Float[Array, "..."]]
 LeavesByPath = dict[str, Float[Array, "..."]]
 """The leaves of a tree, under their paths."""
 
-GivenByPath = dict[str, Float[Array | np.ndarray | np.number, "..."]]
+GivenByPath = Mapping[str, Float[Array | np.ndarray | np.number, "..."]]
 """`LeavesByPath` as the caller gave them."""
 
 ArrayOrShape = ArrayLike | jax.ShapeDtypeStruct

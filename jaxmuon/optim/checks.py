@@ -45,7 +45,7 @@ def checked_decay_rate(name: str, value: Any) -> Scalar:
         )
         value = value.astype(jnp.float32)  # Its powers, in the bias correction, would be rounded too.
     check_number(name, value, below=1)
-    return value
+    return value.astype(jnp.float32) if isinstance(value, jax.Array) else value  # float64 would widen the moments.
 
 
 def checked_moment_dtype(mu_dtype: Any) -> np.dtype:

@@ -82,7 +82,8 @@ def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **optio
 
 def _muon_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """`options` and the defaults of `muon`. It refuses what the optimizer would."""
-    muon(**{"learning_rate": 0.0} | options)
+    with_a_rate: dict[str, Any] = {"learning_rate": 0.0} | options
+    muon(**with_a_rate)
     bound = inspect.signature(muon).bind_partial(**options)
     bound.apply_defaults()
     return bound.arguments

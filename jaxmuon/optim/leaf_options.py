@@ -151,8 +151,8 @@ def _check_rule(path: str, rule: object, leaf: ArrayOrShape) -> None:
     dtype = jax.typeof(leaf).dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(
-            f"{path} is {dtype}, but only real floating-point parameters can be trained. Give it another "
-            f"optimizer with optax.partition, or freeze it: rules=by_path({{{path!r}: Frozen()}})."
+            f"{path or 'The parameter'} is {dtype}, but only real floating-point parameters can be trained. Give it "
+            f"another optimizer with optax.partition, or freeze it: rules=by_path({{{path!r}: Frozen()}})."
         )
     needs_whole_matrices = isinstance(rule, Muon) or rule.hyperball
     if needs_whole_matrices and varying_axes(leaf):

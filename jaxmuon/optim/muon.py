@@ -208,7 +208,7 @@ class _Optimizer:
 
     def _muon_directions(
         self, muon: MuonDirection, options: _Options, grads: _Gradients, mu: LeavesByPath, nu: GivenByPath
-    ) -> tuple[LeavesByPath, GivenByPath]:
+    ) -> tuple[LeavesByPath, LeavesByPath]:
         """The directions, and NorMuon's second moments, which need a direction even where the weight is held."""
         rules = {
             path: rule
@@ -220,11 +220,11 @@ class _Optimizer:
         for path, rule in rules.items():
             if is_normuon(rule):
                 x, moment = normuon.normalize_neurons(
-                    directions[path], nu[path], self.normuon_beta, rule, muon.shape_factor
+                    directions[path], jnp.asarray(nu[path]), self.normuon_beta, rule, muon.shape_factor
                 )
                 sharding = normuon.moment_sharding(options[path].sharding, x.ndim, rule)
                 directions[path], new_nu[path] = x, constrain(moment, sharding)
-        return {path: muon.scale * x for path, x in directions.items()}, new_nu
+        return {path: x * muon.scale for path, x in directions.items()}, new_nu
 
     def _adam_directions(self, options: _Options, mu: LeavesByPath, nu: LeavesByPath, count: Step) -> LeavesByPath:
         return {

@@ -12,6 +12,7 @@ Source: Li et al., "NorMuon: Making Muon more efficient and scalable", arXiv 251
 """
 
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +24,7 @@ from jaxmuon.optim.matrices import ShapeFactor, map_matrices, matrix_indices, ma
 from jaxmuon.optim.rules import Muon, as_tuple
 from jaxmuon.optim.sharding import gather_axes, on_whole_axes, without_axes
 
-PerNeuron = Float[Array | np.ndarray, "*neurons"]
+PerNeuron = Float[Array, "*neurons"]
 """An array of a leaf's rank, whose input axes have size 1. A split input axis has one entry for each matrix."""
 
 _EPS = 1e-8  # dion's.
@@ -37,7 +38,7 @@ def normalize_neurons(
         return direction, nu
     factors = _shape_factors(direction.shape, rule, shape_factor)
     x = direction / factors  # So that the state does not depend on `scaling`.
-    nu = beta * nu + (1 - beta) * mean_squares(x, rule)
+    nu = jnp.asarray(beta * nu + (1 - beta) * mean_squares(x, rule), jnp.float32)
     y = x / (jnp.sqrt(_for_each_row(nu, x.shape, rule)) + _EPS)
     return y * (factors * matrix_norms(x, rule) / jnp.maximum(matrix_norms(y, rule), _EPS)), nu
 
@@ -46,7 +47,7 @@ def mean_squares(x: Leaf, rule: Muon) -> PerNeuron:
     """The mean of X² over the inputs of each matrix."""
     split_axis = _split_input_axis(rule)
     whole_axes = [axis for axis in as_tuple(rule.in_axes) if axis != split_axis]
-    means = jnp.sum(x * x, whole_axes, keepdims=True) / max(1, int(np.prod([x.shape[axis] for axis in whole_axes])))
+    means = jnp.sum(x * x, whole_axes, keepdims=True) / max(1, math.prod(x.shape[axis] for axis in whole_axes))
     if split_axis is None:
         return means
     _, first_rows = np.unique(matrix_indices(x.shape, rule), return_index=True)
@@ -66,10 +67,10 @@ def moment_sharding(sharding: NamedSharding | None, ndim: int, rule: Muon) -> Na
     return sharding and without_axes(sharding, ndim, as_tuple(rule.in_axes))
 
 
-def _for_each_row(nu: PerNeuron, shape: tuple[int, ...], rule: Muon) -> Float[Array | np.ndarray, "..."]:
+def _for_each_row(nu: PerNeuron, shape: tuple[int, ...], rule: Muon) -> Float[Array, "..."]:
     """`nu` as an array that broadcasts against its leaf."""
     split_axis = _split_input_axis(rule)
-    return nu if split_axis is None else _take(jnp.asarray(nu), matrix_indices(shape, rule), split_axis)
+    return nu if split_axis is None else _take(nu, matrix_indices(shape, rule), split_axis)
 
 
 def _shape_factors(shape: tuple[int, ...], rule: Muon, shape_factor: ShapeFactor) -> Float[np.ndarray, "..."]:

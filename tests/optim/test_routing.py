@@ -186,6 +186,11 @@ def test_a_state_from_other_rules_says_which_keep_it(then):
     assert f"rules=by_path({{'cls': {then}, 'logitdense/kernel': Muon()}})" in str(error.value)
 
 
+def test_normuon_for_every_matrix():
+    rules = jaxmuon.resolve(auto_rules(normuon=True), abstract({"conv/kernel": (3, 3, 2, 2), "embed": (4, 2)}))
+    assert rules == {"conv/kernel": Muon((-4, -3, -2), normuon=True), "embed": AdamW()}
+
+
 @pytest.mark.usefixtures("no_type_checks")
 def test_an_unknown_layout_is_refused():
     with pytest.raises(ValueError, match="layout must be 'in_out' or 'out_in'"):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
+from jaxmuon.optim.checks import check_flag
 from jaxmuon.optim.routing import convolutions
 from jaxmuon.optim.routing.attention import attention_rule
 from jaxmuon.optim.routing.weight import Unclear, Weight
@@ -31,22 +32,28 @@ class AutoRules:
 
     exclude: tuple[str, ...]
     layout: Layout = "in_out"
+    normuon: bool = False
 
     def rule(self, weight: Weight) -> Rule | Unclear:
         if len(weight.shape) < 2 or self.excludes(weight.path):
             return AdamW()
         found = _in_out_rule(weight) if self.layout == "in_out" else _out_in_rule(weight)
         if isinstance(found, Unclear):
-            return Unclear(tuple((weight.on_leaf(rule), meaning) for rule, meaning in found.readings))
-        return weight.on_leaf(found)
+            return Unclear(tuple((self._for_leaf(rule, weight), meaning) for rule, meaning in found.readings))
+        return self._for_leaf(found, weight)
 
     def excludes(self, path: str) -> bool:
         """Whether its name alone gives a leaf AdamW."""
         is_listed = any(text.lower() in f"/{path.lower()}/" for text in self.exclude)
         return is_listed or bool(_NON_MATRICES.fullmatch(posixpath.basename(path)))
 
+    def _for_leaf(self, rule: Rule, weight: Weight) -> Rule:
+        return dataclasses.replace(weight.on_leaf(rule), normuon=self.normuon) if isinstance(rule, Muon) else rule
 
-def auto_rules(exclude: Collection[str] = _USUAL_EXCLUDES, *, layout: Layout = "in_out") -> AutoRules:
+
+def auto_rules(
+    exclude: Collection[str] = _USUAL_EXCLUDES, *, layout: Layout = "in_out", normuon: bool = False
+) -> AutoRules:
     """Gives Muon to hidden matrices and stacks of them, and AdamW to the rest.
 
     AdamW goes to vectors of any rank, class tokens, depthwise kernels, Flax's `embedding`, `scale` and `bias` leaves,
@@ -58,6 +65,7 @@ def auto_rules(exclude: Collection[str] = _USUAL_EXCLUDES, *, layout: Layout = "
             heads and routers.
         layout: `in_out` for Flax's matrices `[in, out]` and convolutions `[*window, in, out]`. `out_in` for
             Equinox's `[out, in]` and `[out, in, *window]`.
+        normuon: Whether the Muon rules are NorMuon's.
 
     Example:
         >>> import jax.numpy as jnp
@@ -74,7 +82,8 @@ def auto_rules(exclude: Collection[str] = _USUAL_EXCLUDES, *, layout: Layout = "
         raise ValueError("exclude must be a list of strings. As an option, write auto_rules() with its parentheses.")
     if layout not in ("in_out", "out_in"):
         raise ValueError(f"layout must be 'in_out' or 'out_in', but is {layout!r}.")
-    return AutoRules(tuple(strings), layout)
+    check_flag("normuon", normuon)
+    return AutoRules(tuple(strings), layout, normuon)
 
 
 AUTO_RULES = auto_rules()

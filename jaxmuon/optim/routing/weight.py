@@ -7,6 +7,7 @@ import glob
 import posixpath
 import re
 from collections.abc import Collection, Mapping
+from typing import cast
 
 from jaxmuon.optim.boxes import AxisNames
 from jaxmuon.optim.rules import Muon, Rule, as_tuple
@@ -55,12 +56,12 @@ class Weight:
         other = dataclasses.replace(self, path=path)
         return other.shape if path in self.shapes and other.is_scanned == self.is_scanned else None
 
-    def on_leaf(self, rule: Rule) -> Rule:
+    def on_leaf(self, rule: Muon) -> Muon:
         """Turns a rule for `shape` into one for the whole leaf."""
-        if not isinstance(rule, Muon) or not self.is_scanned:
+        if not self.is_scanned:
             return rule
         in_axes, out_axes = ([self._own_axes[i] for i in as_tuple(axes)] for axes in (rule.in_axes, rule.out_axes))
-        return Muon(in_axes, out_axes).for_shape(self.shapes[self.path])
+        return cast(Muon, Muon(in_axes, out_axes).for_shape(self.shapes[self.path]))
 
     @property
     def _all_names(self) -> AxisNames:
