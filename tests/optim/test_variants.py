@@ -83,6 +83,7 @@ def falling_decay(step):
     return 0.5 / (1 + step)
 
 
+@pytest.mark.slow
 class VariantTest(chex.TestCase):
     @variants
     @parameterized.named_parameters(
