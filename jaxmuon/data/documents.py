@@ -54,6 +54,8 @@ def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField)
             for text in csv_texts(path, decoded, field, delimiters) if delimiters else json_texts(path, decoded, field):
                 yield from _split_text(text)
     except (OSError, EOFError, zlib.error) as error:
+        if "requires too much memory" in str(error):
+            raise ValueError(f"{path} has a window of over 128 MiB. Unpack it with `zstd -d --long=31`.") from None
         raise ValueError(f"{path} is damaged or cut short: {error}.") from None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxmuon.data.kinds import KINDS, FileKind, check_format, ending_of, kind_of
-from jaxmuon.data.layouts import check_shards, splits_of, without_metadata
+from jaxmuon.data.layouts import check_shards, has_declared_splits, splits_of, without_metadata
 from jaxmuon.data.walking import files_inside, match_glob
 
 DEFAULT_TEXT_KEY = "text"
@@ -20,7 +20,7 @@ class FoundFiles(NamedTuple):
 
     Attributes:
         files: The files to read, in order, with the kind of each. A Megatron pair is listed once, as its `.idx`.
-        skipped: The files of unknown kinds that were in the folders.
+        skipped: The files of other kinds that were in the folders.
         metadata: The cards and other files about a data set that were in the folders or matched the globs.
     """
 
@@ -36,7 +36,7 @@ class FoundFiles(NamedTuple):
         if self.metadata:
             description += f"; left out {len(self.metadata)} as metadata, such as {self.metadata[0]}"
         if self.skipped:
-            description += f"; skipped {len(self.skipped)} of unknown kinds, such as {self.skipped[0]}"
+            description += f"; skipped {len(self.skipped)} of other kinds, such as {self.skipped[0]}"
         return description
 
 
@@ -93,6 +93,11 @@ def _expand(name: str) -> FoundFiles:
         raise ValueError(f"{name} does not exist{', and matches no file' if glob.has_magic(name) else ''}.")
     candidates, skipped = _open_folders(matches)
     files: dict[Path, FileKind] = {path: kind_of(path) for path in without_metadata(candidates, skipped)}
+    if literal and "text" in files.values() and set(files.values()) <= {"text", "csv", "tsv"}:
+        # In a folder of texts, a table is most likely their catalogue.
+        skipped += [path for path, kind in files.items() if kind != "text"]
+        candidates = [path for path in candidates if files.get(path, "text") == "text"]
+        files = {path: kind for path, kind in files.items() if kind == "text"}
     if not files and candidates:
         raise ValueError(
             f"{name} has metadata, such as {candidates[0]}, but no data that ends in {', '.join(KINDS)}. "
@@ -103,7 +108,7 @@ def _expand(name: str) -> FoundFiles:
     for path in files:
         if not os.path.isfile(path):  # Opening a pipe would wait for ever.
             raise ValueError(f"{path} is a broken link, a pipe or a device. Remove it, or name the files by a glob.")
-    if literal and len(splits := splits_of(list(files))) > 1:
+    if literal and has_declared_splits(list(files)) and len(splits := splits_of(list(files))) > 1:
         raise ValueError(
             f"{name} has the splits {_some(list(splits))}, which would be mixed. Name the folder or a glob of one, "
             f"such as that of {splits.get('train') or next(iter(splits.values()))}. "

@@ -9,9 +9,12 @@ from pathlib import Path
 from jaxmuon.data.kinds import ending_of, kind_of
 
 _METADATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state|config|metadata|dataset-metadata|datapackage|croissant)\.json|cache-.*\.arrow"
+    r"(dataset_infos?|dataset_dict|state|config|metadata|dataset-metadata|datapackage|croissant)\.json"
+    r"|dataset_infos?\.ya?ml|metadata\.csv|cache-.*\.arrow"
 )
-_CARD = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)\.(md|txt)", re.IGNORECASE)
+_CARD = re.compile(
+    r"(readme([-_.][a-z_-]{2,5})?|licen[cs]e|copying|notice|citation|changelog|contributing)(\.(md|txt|rst|cff))?", re.I
+)
 _HUB_CARD_KEY = re.compile(rb"^(license|configs|dataset_info|task_categories|size_categories|pretty_name):", re.M)
 _FRONT_MATTER_BYTES = 2**16
 # The words by which `datasets` knows a split in the name of a file or a folder.
@@ -23,7 +26,7 @@ _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 def without_metadata(files: Sequence[Path], skipped: Sequence[Path]) -> list[Path]:
     """The files that hold a data set's documents, with the shards of each saved folder in their saved order.
 
-    `skipped` are the files of unknown kinds beside them, which may be the data that a lone README is about.
+    `skipped` are the files of other kinds beside them, which may be the data that a lone README is about.
     """
     files = [path for path in files if not _METADATA.fullmatch(path.name)]
     others = [path for path in files if not _CARD.fullmatch(path.name)]
@@ -45,6 +48,11 @@ def check_shards(files: Sequence[Path]) -> None:
                 )
 
 
+def has_declared_splits(files: Sequence[Path]) -> bool:
+    """Whether the layout is that of `datasets` or the hub, and not just names with a word such as `test` in them."""
+    return all(_is_in_dataset_dict(path) or _HUB_SHARD.match(path.name) for path in files)
+
+
 def splits_of(files: Sequence[Path]) -> dict[str, Path]:
     """Each split that the paths name where they differ, with its first file."""
     files = [path for path in files if ending_of(path) != ".md"]  # A manual may have a training.md and a testing.md.
@@ -63,13 +71,17 @@ def splits_of(files: Sequence[Path]) -> dict[str, Path]:
 
 
 def _split_of(path: Path, relative: Path) -> str | None:
-    if kind_of(path) == "arrow" and (path.parent.parent / "dataset_dict.json").exists():
+    if _is_in_dataset_dict(path):
         return path.parent.name
     for part in relative.parts:
         if word := _SPLIT_WORD.search(part):
             return _SPLITS[word[1].lower()]
     shard = _HUB_SHARD.match(path.name)
     return shard[1] if shard and path.parent.name == "data" else None
+
+
+def _is_in_dataset_dict(path: Path) -> bool:
+    return kind_of(path) == "arrow" and (path.parent.parent / "dataset_dict.json").exists()
 
 
 def _is_hub_card(path: Path) -> bool:

@@ -97,7 +97,7 @@ def csv_texts(path: Path, file: io.TextIOWrapper, field: TextField, delimiters: 
                 f"{where} has {len(cells)} cells, but the header has {len(header)}. "
                 "Put double quotes round each cell that holds a comma, another separator or a line end."
             )
-        elif cells != header:  # Files that were joined end to end repeat it.
+        elif cells != header or len(header) == 1:  # Files that were joined end to end repeat it.
             yield field.text(cells[column] or None, where)
 
 

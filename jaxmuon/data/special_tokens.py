@@ -61,6 +61,8 @@ def eos_token(files: Files) -> str | None:
 def added_tokens(files: Files, spec: Mapping[str, Any]) -> list[AddedToken]:
     """What the configs add to `tokenizer.json` or change in it, in the order in which new ones get their numbers."""
     settings = _settings(files)
+    if settings.get("split_special_tokens"):
+        raise ValueError("split_special_tokens is not implemented. Set it to false to read each as one token")
     specials = [token for token in _special_tokens(settings) if content_of(token)]
     known = {token["content"] for token in spec.get("added_tokens") or ()}
     if "added_tokens_decoder" in settings:
@@ -101,6 +103,10 @@ def self_contained(files: Files, spec: Mapping[str, Any]) -> dict[str, bytes]:
         result[SETTINGS] = json.dumps(written | implied, indent=2).encode()
     if class_name in ("LlamaTokenizer", "LlamaTokenizerFast") and spec.get("normalizer") == _EARLY_LLAMA_NORMALIZER:
         result[SPEC] = json.dumps({**spec, "normalizer": None, "pre_tokenizer": _metaspace(settings)}).encode()
+    splitter = spec.get("pre_tokenizer") or {}
+    is_gpt2 = class_name in ("GPT2Tokenizer", "GPT2TokenizerFast") and splitter.get("type") == "ByteLevel"
+    if is_gpt2 and settings.get("add_prefix_space") and not splitter.get("add_prefix_space"):
+        result[SPEC] = json.dumps({**spec, "pre_tokenizer": splitter | {"add_prefix_space": True}}).encode()
     return result
 
 

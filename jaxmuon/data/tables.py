@@ -1,6 +1,7 @@
 """The texts of Parquet and Arrow tables."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from jaxmuon.data.records import TextField
 
 _ROWS_AT_ONCE = 256
 _ARROW_FILE_MAGIC = b"ARROW1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def parquet_texts(path: Path, file: BinaryIO, field: TextField) -> Iterator[str]:
@@ -32,6 +34,10 @@ def arrow_texts(path: Path, file: BinaryIO, field: TextField) -> Iterator[str]:
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         column = field.position(reader.schema.names, str(path))
         yield from _column_texts(path, (batch[column] for batch in batches), field)
+        if is_stream:  # pyarrow takes the file's end, or any zeros, for the stream's.
+            file.seek(-len(_END_OF_STREAM), os.SEEK_CUR)
+            if file.read(len(_END_OF_STREAM) + 1) != _END_OF_STREAM:
+                raise OSError("It does not end as a stream does, and may be cut short.")
 
 
 def _column_texts(path: Path, chunks: Iterable[Any], field: TextField) -> Iterator[str]:

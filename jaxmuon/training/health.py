@@ -14,16 +14,26 @@ MOST_RISE = 1.0
 
 
 class GoodStep(NamedTuple):
-    """A checkpoint, and the loss that its weights give on a batch."""
+    """A checkpoint, and the lowest loss on a batch that it or an earlier one gave."""
 
     step: int
-    loss: float
+    lowest_loss: float
 
 
 def latest_good(before: GoodStep | None, step: int, loss: float) -> GoodStep | None:
     """A run can collapse with every number finite, and must then still have somewhere to go back to."""
-    limit = before.loss + MOST_RISE if before else math.inf
-    return GoodStep(step, loss) if loss < limit else before
+    lowest = before.lowest_loss if before else math.inf
+    return GoodStep(step, min(loss, lowest)) if loss < lowest + MOST_RISE else before
+
+
+def setback(good: GoodStep | None, step: int, loss: float | None) -> str:
+    """A warning, if this step has been judged, and not found good."""
+    if loss is None or good is None or good.step == step:
+        return ""
+    return (
+        f"The loss had risen from {good.lowest_loss:.3f} to {loss:.3f} at step {step}, so checkpoint {good.step} is "
+        "kept as the last good one."
+    )
 
 
 def has_overflowed(state: TrainState) -> bool:

@@ -29,7 +29,7 @@ from jaxmuon.training.config.files import ConfigSource, load_config
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.health import GoodStep, diverged, has_overflowed, latest_good, ruined
+from jaxmuon.training.health import diverged, has_overflowed, latest_good, ruined, setback
 from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, is_main_process, own_rows
 from jaxmuon.training.planning.limits import check_fits
 from jaxmuon.training.program_cache import caching_programs
@@ -106,8 +106,7 @@ class Run:
         with failing_together():
             self._saved = SavedStep(steps[self._done]) if steps else None
             self._open_model(mesh)
-        last_good = self._saved and self._saved.manifest.last_good
-        self._last_good = GoodStep(**last_good) if last_good else None
+        self._last_good = self._saved.manifest.good_step if self._saved else None
         with main_process_first(folder.path):  # It tokenises for all.
             self._data = Dataset(config, folder, self._saved.manifest if self._saved else None)
         check_same(self._data.summary(), "Give every process the same data.path, with the same files in it.")
@@ -164,6 +163,8 @@ class Run:
         self._restore(saved)
         if saved.manifest.ruined:
             raise ruined(saved.step)
+        if warning := setback(saved.manifest.good_step, saved.step, saved.manifest.loss):
+            log.warning(warning)
         if is_main_process():
             remove_unfinished(self._folder.checkpoints)
         log.info(f"{self._folder.path} has already done its {saved.step} steps.")
@@ -225,8 +226,8 @@ class Run:
                     return metrics, 0 if is_last else stop
                 if is_due and has_overflowed(state):
                     raise diverged(f"at step {step}, so the run stops")
-                if is_due and not steps.skips and self._judge(step, state, rows):
-                    saver.save(step, state, self._data.after(step), last_good=self._last_good)
+                if is_due and not steps.skips and math.isfinite(loss := self._judge(step, state, rows)):
+                    saver.save(step, state, self._data.after(step), loss=loss, last_good=self._last_good)
                     is_due = False
                 saver.check()
         return metrics, 0
@@ -245,21 +246,23 @@ class Run:
     def _save_at_end(self, saver: Saver, step: int, state: TrainState, rows: Samples, was_skipped: bool) -> None:
         """Saves any state. A signal leaves no time to compile the evaluation, so resuming judges that one."""
         is_last = step == self._config.steps
-        is_ruined = was_skipped or has_overflowed(state) or (is_last and not self._judge(step, state, rows))
-        saver.save(step, state, self._data.after(step), ruined=is_ruined, last_good=self._last_good)
+        is_ruined = was_skipped or has_overflowed(state)
+        loss = self._judge(step, state, rows) if is_last and not is_ruined else None
+        is_ruined = is_ruined or (loss is not None and not math.isfinite(loss))
+        saver.save(step, state, self._data.after(step), ruined=is_ruined, loss=loss, last_good=self._last_good)
         if is_ruined and is_last:
             raise ruined(step)
         if is_ruined:
             log.warning(ruined(step))
 
-    def _judge(self, step: int, state: TrainState, rows: Samples) -> bool:
-        """Notes whether a state is good, and returns whether its loss is finite. A finite step may still ruin it."""
+    def _judge(self, step: int, state: TrainState, rows: Samples) -> float:
+        """Notes whether a state is good, and returns its loss. A step whose own loss was finite may have ruined it."""
         size = self._config.batch.size
         loss = self._trainer.weighted_loss(state, [(self._place(rows), np.full(size, 1 / size))])
-        self._last_good = good = latest_good(self._last_good, step, loss)
-        if good and good.step != step and math.isfinite(loss):
-            log.warning(f"The loss has risen from {good.loss:.3f} to {loss:.3f}, so checkpoint {good.step} is kept.")
-        return math.isfinite(loss)
+        self._last_good = latest_good(self._last_good, step, loss)
+        if warning := setback(self._last_good, step, loss):
+            log.warning(warning)
+        return loss
 
     def _restore(self, saved: SavedStep) -> TrainState:
         state = saved.restore(self._trainer)

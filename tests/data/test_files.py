@@ -34,7 +34,7 @@ def test_folders_and_globs():
     ("names", "expected"),
     [
         ("README.md LICENSE.txt dataset_infos.json data/a.parquet", "data/a.parquet"),
-        ("README.md a.txt", "a.txt"),
+        ("README.md README_zh.md LICENSE.txt a.txt metadata.csv", "a.txt"),
         ("README.md testing.md training.md", "README.md testing.md training.md"),
         ("README.md", "README.md"),
         ("a.txt test-pilot.txt the-train.txt", "a.txt test-pilot.txt the-train.txt"),
@@ -72,8 +72,6 @@ def test_a_saved_folder_is_read_as_its_state_lists_it():
         ("data/test-00000-of-00001.parquet data/train-00000-of-00001.parquet", "test, train"),
         ("data/holdout-00000-of-00001.parquet data/train-00000-of-00001.parquet", "holdout, train"),
         ("dataset_dict.json later/data-0.arrow sooner/data-0.arrow", "later, sooner"),
-        ("train/00.jsonl.zst val.jsonl.zst", "train, validation"),
-        ("wiki.train.txt wiki.valid.txt", "train, validation"),
     ],
 )
 def test_splits_are_not_mixed_in_silence(names, splits):
@@ -81,6 +79,18 @@ def test_splits_are_not_mixed_in_silence(names, splits):
     with pytest.raises(ValueError, match=f"has the splits {splits}, which would be mixed"):
         found(".")
     assert f"mixing the splits {splits}" in find_files(["**/"]).describe()
+
+
+@pytest.mark.parametrize("names", ["train/00.jsonl.zst val.jsonl.zst", "wiki.train.txt wiki.valid.txt"])
+def test_names_that_only_look_like_splits_are_read_and_reported(names):
+    make(names)
+    assert "2 read as" in (description := find_files(["."]).describe())
+    assert "mixing the splits train, validation" in description
+
+
+def test_a_catalogue_beside_texts_is_skipped():
+    make("a.txt titles.csv")
+    assert (found("."), find_files(["."]).skipped) == ("a.txt", [Path("titles.csv")])
 
 
 def test_loops_of_links_are_entered_once():

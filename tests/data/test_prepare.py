@@ -128,6 +128,8 @@ def test_the_text_key_is_never_ignored(tmp_path):
         ("a.jsonl.xz", b"text", "a.jsonl.xz is compressed or archived in a way that is not read"),
         ("a.pdf", b"%PDF-1.4", "a.pdf is not plain text"),
         ("a.arrow", table_file(pyarrow.ipc.new_stream, TEXTS)[:-20], "a.arrow is not Arrow, or is damaged"),
+        ("a.arrow", table_file(pyarrow.ipc.new_stream, TEXTS)[:-8], "does not end as a stream does"),
+        ("a.arrow", table_file(pyarrow.ipc.new_stream, TEXTS)[:-8] + bytes(99), "does not end as a stream does"),
         ("a.arrow", table_file(pyarrow.ipc.new_stream, [None, None, 3]), "row 3: 'text' must be text, but is 3"),
         (
             "a.arrow",  # The first text is said to end far outside the file.

@@ -84,6 +84,17 @@ def test_an_early_llama_is_rebuilt_as_transformers_does(folder_of, legacy, after
     assert document(folder, " lead</s>two") == [1, 174, 136, 2, *after, 2]
 
 
+def test_gpt2s_prefix_space_is_applied(folder_of, data_dir):
+    folder = folder_of("byte_level", tokenizer_config={"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+    (spaced,) = load_tokenizer(str(data_dir / "tokenizers" / "byte_level")).encode([Fragment("", " the", True)])
+    assert document(folder, "the")[: len(spaced)] == spaced.tolist()
+
+
+def test_splitting_special_tokens_is_refused(folder_of):
+    with pytest.raises(ValueError, match="split_special_tokens is not implemented"):
+        load_tokenizer(str(folder_of("byte_level", tokenizer_config={"split_special_tokens": True})))
+
+
 def test_all_of_its_files_are_kept_and_none_of_the_models(folder_of):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
     folder = folder_of("byte_level", tokenizer_config=settings, config={}, vocab={}, chat_template={})

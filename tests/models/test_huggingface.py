@@ -26,6 +26,7 @@ def test_saving_gives_back_what_transformers_wrote(folder, tmp_path):
     original, saved = (safetensors.numpy.load_file(path / "model.safetensors") for path in (folder, tmp_path))
     chex.assert_trees_all_equal(saved, original, strict=True)
     original, saved = (json.loads((path / "config.json").read_text()) for path in (folder, tmp_path))
+    assert saved["rope_scaling"].pop("type") == original["rope_parameters"]["rope_type"]
     assert saved.pop("rope_scaling") | {"rope_theta": saved.pop("rope_theta")} == original["rope_parameters"]
     assert [saved.pop(key) for key in ("scoring_func", "topk_method", "moe_layer_freq")] == ["sigmoid", "noaux_tc", 1]
     assert saved.pop("torch_dtype") == "float32"

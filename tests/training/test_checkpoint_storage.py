@@ -239,6 +239,14 @@ def test_a_half_dropped_checkpoint_is_not_taken_for_whole(run, tmp_path):
     assert saved_steps(tmp_path).keys() == {2}
 
 
+def test_a_link_to_another_runs_checkpoint_is_dropped_alone(run, tmp_path):
+    (tmp_path / "1").symlink_to(run / "checkpoints" / "1")
+    (tmp_path / "2").mkdir()
+    storage.drop_all_but_latest(tmp_path, 1)
+    assert os.listdir(tmp_path) == ["2"]
+    assert (run / "checkpoints" / "1" / "commit_success.txt").exists()
+
+
 def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
     folder, weights = tmp_path / "run" / "checkpoints", SavedStep.weights
     shutil.copytree(run / "checkpoints", folder)

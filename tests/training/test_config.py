@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 from jaxmuon.models import family
 from jaxmuon.training.config.files import dotted, load_config
 from jaxmuon.training.config.saved import save_config
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.settings import Config, NewtonSchulzConfig
 from jaxmuon.training.mesh import abstract_mesh, build_mesh, for_devices
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")
@@ -129,6 +129,7 @@ def test_the_manual_names_every_setting():
 
 def test_the_manual_gives_the_defaults_of_the_code():
     sections = {f"{name}.": field.annotation for name, field in Config.model_fields.items()} | {"": Config}
+    sections["optimizer.newton_schulz."] = NewtonSchulzConfig
     table = MANUAL.partition("## Settings")[2].partition("## The model")[0]
     for names, defaults in re.findall(r"^\| (`.*?`) \| ?(.*?) ?\|", table, re.MULTILINE):
         keys = re.findall(r"`(.*?)`", names)

@@ -45,6 +45,7 @@ def test_a_checkpoint_is_good_unless_its_loss_has_leapt():
     good = GoodStep(10, 2.0)
     assert [latest_good(good, 20, loss).step for loss in (1.5, 2.9, 3.1, math.inf, math.nan)] == [20, 20, 10, 10, 10]
     assert [latest_good(None, 20, loss) for loss in (9.0, math.nan)] == [GoodStep(20, 9.0), None]
+    assert latest_good(latest_good(good, 20, 2.9), 30, 3.8).step == 20
 
 
 @pytest.mark.slow
@@ -84,6 +85,9 @@ def test_a_collapse_with_every_number_finite_keeps_the_last_good_checkpoint(fold
     train(folder, *collapsing)
     assert saved_steps(folder) == [2, 10]
     assert "so checkpoint 2 is kept" in capsys.readouterr().out
+    train(folder, *collapsing)
+    main(["export", str(folder), str(folder / "out")])
+    assert capsys.readouterr().out.count("at step 10, so checkpoint 2 is kept") == 2
 
 
 @needs_a_full_device

@@ -185,8 +185,12 @@ def test_a_moved_run_is_found_by_its_own_config(finished, tmp_path):
     assert load_config(config).output_dir == load_config(tmp_path / "longer.yaml").output_dir == str(config.parent)
     assert load_config(config, ["output_dir=other"]).output_dir == "other"
     assert load_config(shutil.copy(config, tmp_path)).output_dir == str(finished)
-    save_config(load_config(config, ["output_dir=edited"]), config)
-    assert load_config(config).output_dir == "edited"
+    save_config(load_config(config), config)  # As by a start that saved no checkpoint.
+    config = config.parent.rename(tmp_path / "again") / "config.yaml"
+    assert load_config(config).output_dir == str(config.parent)
+    config.write_text(config.read_text().replace("/moved", "/edited"))
+    assert load_config(config).output_dir == str(tmp_path / "edited")
+    assert load_config(DATA / "run-v1" / "config.yaml").output_dir == str(DATA / "run-v1")
 
 
 def test_a_resumed_run_needs_nothing_from_the_hub(finished, tmp_path, monkeypatch):

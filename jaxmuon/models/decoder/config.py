@@ -174,6 +174,7 @@ class DecoderConfig(ModelConfig):
         old_rope: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
         if rope["rope_type"] != "default":
             old_rope["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+            old_rope["rope_scaling"]["type"] = rope["rope_type"]  # Its name in DeepSeek's own code.
         fixed = {"attention_bias": False, "attention_dropout": 0.0, "hidden_act": "silu", "mlp_bias": False}
         names = {"architectures": [self.architecture]} if self.architecture else {}
         fields = super().to_transformers()

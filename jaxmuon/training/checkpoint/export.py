@@ -16,6 +16,7 @@ from jaxmuon.models.weights import dtype_of, variables_by_path
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.storage import holding, saved_steps
 from jaxmuon.training.folder import RunFolder, files_in
+from jaxmuon.training.health import setback
 from jaxmuon.training.reporting.log import log, logging_to_console
 
 _ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
@@ -47,9 +48,11 @@ def export(
         if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
             raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")
         _write(saved, folder, out, dtype, refuse_ruined=step is None)
-    missing = "" if files_in(folder.tokenizer) else " It has no tokenizer, as the run's data.tokenizer named none."
+    missing = "" if files_in(folder.tokenizer) else " It has no tokenizer, as the run's folder has none."
     with logging_to_console():
         log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
+        if warning := setback(saved.manifest.good_step, saved.step, saved.manifest.loss):
+            log.warning(f"{warning} --step chooses it.")
 
 
 @contextlib.contextmanager

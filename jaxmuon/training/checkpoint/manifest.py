@@ -9,6 +9,7 @@ from jaxmuon.models import ModelConfig
 from jaxmuon.training.config.files import dotted, validated
 from jaxmuon.training.config.renames import with_current_keys
 from jaxmuon.training.config.settings import Config
+from jaxmuon.training.health import GoodStep
 
 FORMAT_VERSION = 2
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.
@@ -27,7 +28,12 @@ class Manifest(NamedTuple):
     moments_since: dict[str, int]
     checksums: dict[str, dict[str, int]] | None = None
     ruined: bool = False
+    loss: float | None = None
     last_good: dict[str, Any] | None = None
+
+    @property
+    def good_step(self) -> GoodStep | None:
+        return GoodStep(**self.last_good) if self.last_good else None
 
     def stored_config(self) -> Config:
         """Keys that have been renamed since get their new names, and those added since get their defaults."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from pipeline import Place
 # Version 1 has these parts under other names, and its one unstacked leaf in the manifest alone.
 _V1_NAMES = {"model_state": "expert_biases", "optimizer/muon/mu": "mu", "optimizer/muon/nu": "nu"}
 _V1_COUNT = "optimizer/muon/count"
+_NO_FAULT_OF_THE_FILES = re.compile("Permission denied|Too many open files|Out of memory|Unable to allocate")
 
 
 class SavedStep:
@@ -212,6 +214,8 @@ class SavedStep:
                 yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             check_path(self.path)
+            if _NO_FAULT_OF_THE_FILES.search(str(error)):
+                raise OSError(f"{self.path} could not be read, and may well be whole. {one_line(error)}") from None
             raise damaged(self.path, one_line(error)) from None
 
 

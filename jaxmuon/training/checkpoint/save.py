@@ -51,6 +51,7 @@ class Saver:
         data: list[dict[str, Any]],
         *,
         ruined: bool = False,
+        loss: float | None = None,
         last_good: GoodStep | None = None,
     ) -> None:
         """A `ruined` state pushes out no checkpoint, and no state pushes out the `last_good` one."""
@@ -65,6 +66,7 @@ class Saver:
             moments_since=trainer.moments_since,
             checksums=checksums(parts),
             ruined=ruined,
+            loss=None if ruined else loss,
             last_good=last_good._asdict() if last_good else None,
         )
         with self._saving(step):
@@ -112,7 +114,7 @@ class Saver:
             raise OSError("What was written does not open.") from None
         storage.marker(self._folder, step).unlink()
         if not manifest.ruined:
-            spare = manifest.last_good["step"] if manifest.last_good else None
+            spare = good.step if (good := manifest.good_step) else None
             storage.drop_all_but_latest(self._folder, self._trainer.config.checkpoint.keep, spare)
 
     @contextlib.contextmanager

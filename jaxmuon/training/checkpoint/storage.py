@@ -66,6 +66,9 @@ def drop_all_but_latest(folder: Path, keep: int, spare: int | None = None) -> No
     for step, path in sorted(saved_steps(folder).items())[:-keep]:
         if step == spare:
             continue
+        if path.is_symlink():  # What it leads to is another run's.
+            path.unlink()
+            continue
         with _locking(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
             if not is_free:
                 continue

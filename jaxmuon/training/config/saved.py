@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ _HEADER = "# The resolved settings of this run, rewritten each time it starts.\n
 
 def save_config(config: Config, path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.write(_HEADER)
+        file.write(_HEADER + _written_for(config.output_dir))
         YAML().dump(config.model_dump(mode="json"), file)
 
 
@@ -51,15 +52,22 @@ def resumed_settings(output_dir: Any) -> dict[str, Any]:
 def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """A run's own config means the folder that it is in, though that was moved or is seen from another directory.
 
-    An `output_dir` under which none of the checkpoints was saved is the user's edit, and stands.
+    An `output_dir` that the user has edited stands.
     """
     named = settings.get("output_dir")
     if path.name != CONFIG_NAME or not isinstance(named, str) or not is_saved_config(path):
         return settings
-    is_there = os.path.realpath(os.path.expanduser(named)) == str(path.parent)
-    if is_there or not any(_was_saved_under(named, manifest) for manifest in checkpoint_manifests(path.parent)):
+    manifests = checkpoint_manifests(path.parent)
+    if not manifests or os.path.realpath(os.path.expanduser(named)) == str(path.parent):
         return settings
-    return settings | {"output_dir": str(path.parent)}
+    # A file from version 1 does not say what it was written for, but its checkpoints do.
+    is_unedited = _written_for(named) in path.read_text("utf-8") or any(_was_saved_under(named, x) for x in manifests)
+    return settings | {"output_dir": str(path.parent)} if is_unedited else settings
+
+
+def _written_for(output_dir: str) -> str:
+    """A comment that tells a moved folder from an edited name. Replacing the name throughout does not touch it."""
+    return f"# Written for the output_dir whose CRC-32 is {zlib.crc32(output_dir.encode(errors='replace')):08x}.\n"
 
 
 def _was_saved_under(output_dir: str, manifest: Path) -> bool:
