@@ -13,7 +13,7 @@ from jaxmuon.optim.arrays import ArrayOrShape, Factor, Step
 from jaxmuon.optim.boxes import DeclaredAxes
 from jaxmuon.optim.checks import check_number, is_traced
 from jaxmuon.optim.lr_ratio import Scheduled, resolve_ratios
-from jaxmuon.optim.options import PerParameter, is_function, resolve_argument, resolve_factors, takes_trees
+from jaxmuon.optim.options import PerParameter, is_function, is_schedule, resolve_argument, resolve_factors
 from jaxmuon.optim.paths import leaves_by_path, map_with_path
 from jaxmuon.optim.routing.auto import AUTO_RULES, AutoRules
 from jaxmuon.optim.rules import AdamW, Frozen, Muon, Rule
@@ -112,7 +112,7 @@ def _resolve_decays(weight_decay: PerParameter, params: PyTree, step: Step) -> P
     def at_step(option: PerParameter) -> PerParameter:
         if isinstance(option, Scheduled):
             return option.fn(step)
-        return option(step) if is_function(option) and not takes_trees(option) else option
+        return option(step) if is_function(option) and is_schedule(option, params) else option
 
     per_leaf = resolve_argument("weight_decay", at_step(weight_decay), params, DEFAULT_WEIGHT_DECAY)
     return resolve_factors("weight_decay", jax.tree.map(at_step, per_leaf), params)

@@ -17,7 +17,7 @@ from jaxmuon.optim.boxes import AxisNames, declared_axes
 from jaxmuon.optim.checks import check_entries, is_traced
 from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path, prefixes
 from jaxmuon.optim.routing.auto import AUTO_RULES, AutoRules
-from jaxmuon.optim.routing.weight import Unclear, Weight, unclear_error
+from jaxmuon.optim.routing.weight import Unclear, Weight, describe_unclear
 from jaxmuon.optim.rules import Rule
 
 PerParameter = Any
@@ -48,11 +48,11 @@ def by_path(globs: Mapping[str, Any]) -> ByPath:
     return ByPath(tuple(globs.items()))
 
 
-def resolve(option: PerParameter, params: PyTree) -> PyTree:
+def resolve(option: PerParameter, params: PyTree, *, default: Any = None) -> PyTree:
     """Spells out a per-parameter option as a tree shaped like `params`, which may be abstract.
 
-    Leaves that no glob of a `by_path` matches get `auto_rules()` if it holds rules, and else 1: the default ratio,
-    and as a mask, true.
+    Leaves that no glob of a `by_path` matches get `default`. Without one, they get `auto_rules()` if it holds rules,
+    and else 1, which suits a ratio or a mask. So give one for `weight_decay`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -62,7 +62,9 @@ def resolve(option: PerParameter, params: PyTree) -> PyTree:
         {'body': {'bias': 0.1, 'kernel': 0.1}, 'head': 1.0}
     """
     holds_rules = isinstance(option, ByPath) and any(isinstance(value, Rule | AutoRules) for _, value in option.globs)
-    return resolve_argument("The option", option, params, default=AUTO_RULES if holds_rules else 1.0)
+    if default is None:
+        default = AUTO_RULES if holds_rules else 1.0
+    return resolve_argument("The option", option, params, default)
 
 
 def resolve_argument(
@@ -128,11 +130,21 @@ def is_function(option: PerParameter) -> bool:
 
 
 def takes_trees(fn: Callable[[Any], Any]) -> bool:
-    """Tells a function of the parameters from a schedule: it maps an empty tree to an empty tree."""
+    """Whether it maps an empty tree to an empty tree, as most functions of the parameters do, and no schedule."""
     try:
         return not jax.tree.leaves(fn({}))
     except Exception:  # Whatever a schedule makes of a dictionary.
         return False
+
+
+def is_schedule(fn: Callable[[Any], Any], params: PyTree) -> bool:
+    """Whether it takes a step, and does not map these parameters to a tree."""
+    if takes_trees(fn) or not takes_a_step(fn):
+        return False
+    try:
+        return jax.tree_util.all_leaves([fn(params)])
+    except Exception:  # Whatever a schedule makes of a tree.
+        return True
 
 
 def given_for(option: PerParameter, path: str, default: Any) -> Any:
@@ -154,7 +166,10 @@ def _route(
 ) -> dict[str, Any]:
     rules = {path: auto.rule(Weight(path, shapes, declared)) for path, auto in automatic.items()}
     if unclear := {path: rule for path, rule in rules.items() if isinstance(rule, Unclear)}:
-        raise unclear_error(unclear, shapes)
+        if not all(leaf.is_assumed for leaf in unclear.values()):
+            raise ValueError(describe_unclear(unclear, shapes))
+        warnings.warn(f"{describe_unclear(unclear, shapes)}\nUntil then, each gets the rule above.", stacklevel=2)
+        rules |= {path: leaf.readings[0][0] for path, leaf in unclear.items()}
     return rules
 
 
@@ -164,14 +179,14 @@ def _call_on_params(name: str, option: Any, params: PyTree) -> PyTree:
     try:
         return option(params)
     except TypeError as error:
-        if takes_trees(option) or not _takes_a_step(option):
+        if takes_trees(option) or not takes_a_step(option):
             raise  # The function's own fault.
         raise ValueError(
             f"{name} is a function, but does not take the parameters. For ratios by step, use Scheduled(fn)."
         ) from error
 
 
-def _takes_a_step(fn: Callable[[Any], Any]) -> bool:
+def takes_a_step(fn: Callable[[Any], Any]) -> bool:
     try:
         fn(np.int32(0))
     except Exception:  # The caller reports the first error.

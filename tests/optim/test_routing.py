@@ -90,6 +90,8 @@ MODELS = {
             "query_vector": ((1, 8), AdamW()),
             "register_tokens": ((1, 4, 8), AdamW()),
             "value/kernel": ((8, 1), Muon()),
+            "rank_one/lora_b": ((1, 8), Muon()),
+            "experts/down/kernel": ((256, 8, 64), Muon()),
         },
     ),
     "attention": (
@@ -131,7 +133,7 @@ def test_part_of_a_model_gets_the_same_rules_or_is_refused(model):
             refused |= set(paths) if len(set(paths)) == 1 else set()
         else:
             assert part == {path: whole[path] for path in paths}
-    needs_neighbours = {"stacked/linear/weight", "Conv_0/kernel", "scanned/o_proj/kernel"}
+    needs_neighbours = {"layers/3/weight", "stacked/linear/weight", "Conv_0/kernel", "scanned/o_proj/kernel"}
     assert refused == {path for path in params if path in needs_neighbours or path.startswith("wide/")}
 
 
@@ -147,6 +149,29 @@ def test_one_error_names_every_unclear_leaf_with_rules_that_work():
     rules = jaxmuon.resolve(eval(advice, vars(jaxmuon).copy()), abstract(shapes))
     assert [rules[f"layers/{n}/mix[0]/kernel"] for n in range(4)] == [CONV, CONV, CONV, Muon()]
     assert (rules["blocks/1/experts"], rules["conv/weight"]) == (Muon(), Muon((-2, -1), -3))
+
+
+@pytest.mark.parametrize(
+    ("path", "shape"),
+    [
+        ("Dense_0/kernel", (10, 2, 64)),
+        ("GraphConv_0/kernel", (4, 64, 64)),
+        ("Conv1D_0/kernel", (12, 64, 192)),
+        ("gates/weight", (8, 64, 4)),
+        ("mlp/out/kernel", (4, 64, 256)),
+    ],
+)
+def test_what_may_well_be_a_stack_stays_one_with_a_warning(path, shape):
+    with pytest.warns(UserWarning, match=f"Cannot tell which axes of {path}"):
+        assert jaxmuon.resolve(auto_rules(), abstract({path: shape})) == {path: Muon()}
+    with_bias = abstract({path: shape, f"{path.rpartition('/')[0]}/bias": (shape[0], shape[2])})
+    assert jaxmuon.resolve(auto_rules(), with_bias)[path] == Muon()
+
+
+def test_attention_that_is_scanned_second_without_names_is_refused_with_its_axes():
+    shapes = {"attention/query/kernel": (32, 4, 4, 8), "attention/out/kernel": (4, 4, 8, 32)}
+    with pytest.raises(ValueError, match=r"out/kernel': Muon\(in_axes=\(0, 2\)\)"):
+        jaxmuon.resolve(auto_rules(), abstract(shapes))
 
 
 @pytest.mark.parametrize(

@@ -265,3 +265,16 @@ def test_describe_shows_the_variants():
         "w     (2, 3)  NorMuon  1 of 2x3  1         0.25 cautious  0.02  0.7       bfloat16",
         "Parameters: AdamW 2, NorMuon 6",
     ]
+
+
+def test_a_decay_function_of_the_parameters_is_not_taken_for_a_schedule():
+    def largest_only(params):
+        most = max(weight.size for weight in jax.tree.leaves(params))
+        return jax.tree.map(lambda weight: 0.5 * (weight.size == most), params)
+
+    params = {"a": np.ones(2, np.float32), "b": np.ones(3, np.float32)}
+    spelt_out = jaxmuon.resolve(jaxmuon.by_path({"a": 0.0}), params, default=0.5)
+    for decay in (largest_only, spelt_out):
+        tx = jaxmuon.muon(1.0, weight_decay=decay)
+        updates, _ = tx.update(jax.tree.map(np.zeros_like, params), tx.init(params), params)
+        assert (updates["a"][0], updates["b"][0]) == (0, -0.5)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from jaxmuon.optim.routing.weight import Shape, Unclear, Weight
+from jaxmuon.optim.routing.weight import STACK, Shape, Unclear, Weight, perhaps_a_stack
 from jaxmuon.optim.rules import Muon
 
 
@@ -46,10 +46,15 @@ def attention_rule(weight: Weight) -> Muon | Unclear | None:
     families = [names for names in _NAMES if weight.layer in names]
     if weight.name != "kernel" or not families:
         return None
-    with_heads = _FROM_HEADS if weight.layer == families[0].out else _INTO_HEADS
-    has_heads = _has_heads(weight, families)
+    is_out = weight.layer == families[0].out
+    if _is_scanned_second(weight, families):
+        rule = Muon(in_axes=(0, 2)) if is_out else Muon(in_axes=0, out_axes=(2, 3))
+        return Unclear(((rule, "a projection with an axis for heads, scanned along its second axis"),))
+    with_heads, has_heads = _FROM_HEADS if is_out else _INTO_HEADS, _has_heads(weight, families)
     if has_heads is None:
-        return Unclear(((with_heads, "a projection with an axis for heads"), (Muon(), "a stack of matrices")))
+        reading = with_heads, "a projection with an axis for heads"
+        is_only_an_output = weight.layer == "out" and len(weight.shape) == 3 and not _is_in_attention(weight)
+        return perhaps_a_stack(reading) if is_only_an_output else Unclear((reading, (Muon(), STACK)))
     return with_heads if has_heads else None
 
 
@@ -63,20 +68,40 @@ def _by_axis_names(weight: Weight) -> Muon | None:
     return (_INTO_HEADS, _HEADS_FIRST, _FROM_HEADS)[features] if str(names[heads]).endswith("heads") else None
 
 
-def _has_heads(weight: Weight, families: list[_Names]) -> bool | None:
-    """Tells attention from scanned dense layers of the same names. None if nothing does."""
+def _is_in_attention(weight: Weight) -> bool:
+    return bool(_ANY_ATTENTION.search(f"/{weight.path}"))
+
+
+def _query_and_out(weight: Weight, families: list[_Names]) -> tuple[Shape, Shape] | None:
+    """The shapes of those two projections of its attention, if both are in the tree."""
     module = weight.path.removesuffix(f"{weight.layer}/kernel")
-    if _LINEN_ATTENTION.search(module):
-        return True
     for names in families:
         query, out = (weight.neighbour(f"{module}{layer}/kernel") for layer in (names.query, names.out))
         if query and out:
-            if len(query) < 3 or query[-2:] != out[-3:-1]:  # With heads, both have (heads, head size).
-                return False
-            return None if len(query) == 3 and query[0] == query[1] else True
-    if weight.layer == families[0].out:
-        return _output_has_heads(weight.shape, in_attention=bool(_ANY_ATTENTION.search(f"/{weight.path}")))
-    return _input_has_heads(weight.shape)
+            return query, out
+    return None
+
+
+def _is_scanned_second(weight: Weight, families: list[_Names]) -> bool:
+    """As in MaxText: a query `[features, layers, heads, size]`, and an output `[heads, layers, size, features]`."""
+    query, out = _query_and_out(weight, families) or ((), ())
+    return len(query) == len(out) == len(weight.shape) == 4 and query[0] != out[0] and query[1] == out[1]
+
+
+def _has_heads(weight: Weight, families: list[_Names]) -> bool | None:
+    """Tells attention from scanned dense layers of the same names. None if nothing does."""
+    if _LINEN_ATTENTION.search(weight.path.removesuffix(f"{weight.layer}/kernel")):
+        return True
+    if pair := _query_and_out(weight, families):
+        query, out = pair
+        if len(query) < 3 or query[-2:] != out[-3:-1]:  # With heads, both have (heads, head size).
+            return False
+        return None if len(query) == 3 and query[0] == query[1] else True
+    *stack, n_in, n_out = weight.shape
+    is_out = weight.layer == families[0].out
+    if weight.bias == (*stack, n_out) and (is_out or stack[-1] != n_in):  # One for each matrix of a stack.
+        return False
+    return _output_has_heads(weight.shape, _is_in_attention(weight)) if is_out else _input_has_heads(weight.shape)
 
 
 def _input_has_heads(shape: Shape) -> bool | None:

@@ -9,7 +9,7 @@ from typing import Literal
 from jaxmuon.optim.checks import check_flag
 from jaxmuon.optim.routing import convolutions
 from jaxmuon.optim.routing.attention import attention_rule
-from jaxmuon.optim.routing.weight import Unclear, Weight
+from jaxmuon.optim.routing.weight import STACK, Unclear, Weight, perhaps_a_stack
 from jaxmuon.optim.rules import AdamW, Muon, Rule
 
 Layout = Literal["in_out", "out_in"]
@@ -20,9 +20,11 @@ _NON_MATRICES = re.compile(r"embedding|scale|bias|cls|(cls|class|mask|reg|regist
 _LINEAR_MAPS = ("kernel", "weight", "w")
 _NORM = re.compile(r"norm_?\d*$|^ln(_|\d|$)", re.IGNORECASE)
 _TRANSPOSED = Muon(in_axes=-1, out_axes=-2)
-_STACK = "a stack of matrices"
 _CHANNELS_FIRST = "a convolution [out, in, *window]"
+_CHANNELS_LAST = "a convolution [*window, in, out]"
 _MOST_LAYERS_PER_INPUT = 4  # Beyond this, the first axis of a kernel is more likely its input than its layers.
+_FEWEST_FEATURES = 64  # From here on, such a first axis is almost surely no count of layers.
+_NARROW_STACKS = re.compile(r"lora|adapter|expert|moe", re.IGNORECASE)  # These have many matrices with few inputs.
 _FEWEST_INPUTS = 32  # A last axis as long as this is no window.
 
 
@@ -39,7 +41,8 @@ class AutoRules:
             return AdamW()
         found = _in_out_rule(weight) if self.layout == "in_out" else _out_in_rule(weight)
         if isinstance(found, Unclear):
-            return Unclear(tuple((self._for_leaf(rule, weight), meaning) for rule, meaning in found.readings))
+            readings = tuple((self._for_leaf(rule, weight), meaning) for rule, meaning in found.readings)
+            return dataclasses.replace(found, readings=readings)
         return self._for_leaf(found, weight)
 
     def excludes(self, path: str) -> bool:
@@ -58,7 +61,8 @@ def auto_rules(
 
     AdamW goes to vectors of any rank, class tokens, depthwise kernels, Flax's `embedding`, `scale` and `bias` leaves,
     and excluded paths. It knows the axes of convolutions, of Flax's attention and of Gemma's einsums, and finds a
-    scanned axis by its name in Flax's metadata. Leaves whose axes are unclear raise one error, with rules to copy.
+    scanned axis by its name in Flax's metadata. Leaves whose axes are unclear get one error or warning, with
+    rules to copy.
 
     Args:
         exclude: Strings to look for in `/path/`, in any letter case. By default, the usual names of embeddings,
@@ -92,24 +96,34 @@ AUTO_RULES = auto_rules()
 def _in_out_rule(weight: Weight) -> Rule | Unclear:
     rank = len(weight.shape)
     if rank == 2:
-        is_row_vector = weight.shape[0] == 1 and weight.name not in _LINEAR_MAPS
+        is_row_vector = weight.shape[0] == 1 and not _is_linear_map(weight)
         return AdamW() if is_row_vector else Muon()
     if convolutions.is_channels_first(weight):
         meaning = f'{_CHANNELS_FIRST} (for a whole Equinox model, write "*": auto_rules(layout="out_in"))'
-        return Unclear(((convolutions.channels_first_rule(weight), meaning), (Muon(), _STACK)))
+        convolution = convolutions.channels_first_rule(weight), meaning
+        return (
+            perhaps_a_stack(convolution)
+            if convolutions.could_be_a_stack(weight)
+            else Unclear((convolution, (Muon(), STACK)))
+        )
     if rule := attention_rule(weight):
         return rule
     if _holds_vectors(weight):
         return AdamW()
     if convolutions.is_channels_last(weight):
-        return convolutions.channels_last(rank)
+        rule = convolutions.channels_last(rank)
+        return perhaps_a_stack((rule, _CHANNELS_LAST)) if convolutions.could_be_a_stack(weight) else rule
     return Muon() if rank == 3 and _is_stack(weight) else _unclear_in_out(weight)
+
+
+def _is_linear_map(weight: Weight) -> bool:
+    return weight.name in _LINEAR_MAPS or weight.name.lower().startswith("lora")
 
 
 def _holds_vectors(weight: Weight) -> bool:
     """A class token `[1, 1, width]`, a gain `[channels, 1, 1]` or a depthwise kernel `[*window, 1, channels]`."""
-    if weight.name in _LINEAR_MAPS:
-        return convolutions.is_depthwise(weight)
+    if _is_linear_map(weight):
+        return "lora" not in weight.path.lower() and convolutions.is_depthwise(weight)
     return 1 in weight.shape[-2:]
 
 
@@ -120,13 +134,13 @@ def _is_stack(weight: Weight) -> bool:
     count, n_in, n_out = weight.shape
     if weight.bias is not None:
         return weight.bias in ((count, n_out), (count, 1, n_out))
-    has_few_layers = count < _MOST_LAYERS_PER_INPUT * n_in or "lora" in weight.path.lower()  # Its rank is small.
+    has_few_layers = count < _MOST_LAYERS_PER_INPUT * n_in or bool(_NARROW_STACKS.search(weight.path))
     return has_few_layers and not weight.layer.startswith("DenseGeneral")
 
 
 def _unclear_in_out(weight: Weight) -> Unclear:
     shape, rank = weight.shape, len(weight.shape)
-    stack, flattened = (Muon(), _STACK), (convolutions.channels_last(rank), "a convolution [*window, in, out]")
+    stack, flattened = (Muon(), STACK), (convolutions.channels_last(rank), _CHANNELS_LAST)
     if weight.name == "weight":
         return Unclear((stack, (convolutions.channels_first(rank), _CHANNELS_FIRST)))
     if rank > 3:
@@ -138,6 +152,8 @@ def _unclear_in_out(weight: Weight) -> Unclear:
         return Unclear(((flattened[0], "[heads, size, out] or a convolution"), stack))
     if weight.bias == (shape[2], shape[1]):
         return Unclear((scanned_second, two_outputs, stack))
+    if weight.bias is None and shape[0] < _FEWEST_FEATURES and not weight.layer.startswith("DenseGeneral"):
+        return perhaps_a_stack(two_outputs, scanned_second, flattened)
     return Unclear((two_outputs, scanned_second, flattened, stack))
 
 
@@ -145,11 +161,11 @@ def _out_in_rule(weight: Weight) -> Rule | Unclear:
     shape, rank = weight.shape, len(weight.shape)
     if weight.name == "weight" and _NORM.search(weight.layer):  # Equinox's name for a gain, which a stack gives rank 2.
         return AdamW()
-    if rank > 2 and convolutions.is_channels_first(weight):
+    if rank > 2 and convolutions.is_channels_first(weight) and not convolutions.could_be_a_stack(weight):
         return convolutions.channels_first_rule(weight)
     if weight.name != "weight" and 1 in shape[-2:]:
         return AdamW()
     is_stack = weight.bias == shape[:-1] or (rank == 3 and (weight.name != "weight" or shape[-1] >= _FEWEST_INPUTS))
     if rank == 2 or is_stack:
         return _TRANSPOSED
-    return Unclear(((_TRANSPOSED, _STACK), (convolutions.channels_first(rank), _CHANNELS_FIRST)))
+    return Unclear(((_TRANSPOSED, STACK), (convolutions.channels_first(rank), _CHANNELS_FIRST)))

@@ -9,6 +9,7 @@ from jaxmuon.optim.routing.weight import Weight
 from jaxmuon.optim.rules import AdamW, Muon
 
 _CONVOLUTION = re.compile(r"conv(?!er|local)", re.IGNORECASE)  # Not `converter`, nor Flax's unshared `ConvLocal`.
+_PLAIN_CONVOLUTION = re.compile(r"conv(transpose)?(1_?d)?_?\d*", re.IGNORECASE)  # Not `GraphConv_0`.
 _WIDEST_WINDOW = 32  # A vision transformer's largest patch.
 _WIDEST_USUAL_WINDOW = 11  # AlexNet's.
 
@@ -56,6 +57,14 @@ def is_channels_first(weight: Weight) -> bool:
         return window[0] <= _WIDEST_WINDOW
     could_be_stack = len(window) == 1 and (window[0] >= n_out or window[0] == n_in)
     return window[0] <= _WIDEST_USUAL_WINDOW and not could_be_stack
+
+
+def could_be_a_stack(weight: Weight) -> bool:
+    """Of rank 3 and without a bias, only a plain name and a usual window tell a convolution from scanned layers."""
+    if len(weight.shape) != 3 or weight.bias is not None or weight.is_scanned:
+        return False
+    window = weight.shape[-1 if weight.name == "weight" else 0]
+    return not _PLAIN_CONVOLUTION.fullmatch(weight.layer) or window > _WIDEST_USUAL_WINDOW
 
 
 def channels_first_rule(weight: Weight) -> Muon | AdamW:

@@ -14,6 +14,7 @@ from jaxmuon.optim.rules import Muon, Rule, as_tuple
 
 Shape = tuple[int, ...]
 
+STACK = "a stack of matrices"
 # What people pass to `scan` as its `PARTITION_NAME`.
 _SCANNED_AXIS = re.compile(r"(^|_)(layers?|blocks?|stack|scan|scanned)$", re.IGNORECASE)
 
@@ -72,25 +73,35 @@ class Weight:
     @property
     def _own_axes(self) -> list[int]:
         axes = [axis for axis, name in enumerate(self._all_names) if not _SCANNED_AXIS.search(name or "")]
-        is_misread = self.name == "kernel" and len(axes) < 2  # Its features have a name such as "hidden_layer".
+        is_misread = self.name in ("kernel", "w") and len(axes) < 2  # Its features have a name such as "hidden_layer".
         return list(range(len(self._all_names))) if is_misread else axes
 
 
 @dataclasses.dataclass(frozen=True)
 class Unclear:
-    """A leaf that can be read in several ways: each is a rule and what the leaf then is, the likeliest first."""
+    """A leaf that can be read in several ways.
+
+    Attributes:
+        readings: Each is a rule and what the leaf then is, the likeliest first.
+        is_assumed: Whether the first is taken, with a warning. Programs that rightly rely on it must keep working.
+    """
 
     readings: tuple[tuple[Rule, str], ...]
+    is_assumed: bool = False
 
 
-def unclear_error(unclear: Mapping[str, Unclear], shapes: Mapping[str, Shape]) -> ValueError:
+def perhaps_a_stack(*others: tuple[Rule, str]) -> Unclear:
+    return Unclear(((Muon(), STACK), *others), is_assumed=True)
+
+
+def describe_unclear(unclear: Mapping[str, Unclear], shapes: Mapping[str, Shape]) -> str:
     """Names every unclear leaf, and writes out a `by_path` that covers them."""
     lines = []
     for pattern, paths in _globs(unclear, shapes).items():
         (rule, meaning), *others = unclear[paths[0]].readings
         otherwise = "".join(f"; {other} if it is {what}" for other, what in others)
         lines.append(f"    {pattern!r}: {rule},  # if {shapes[paths[0]]} is {meaning}{otherwise}\n")
-    return ValueError(
+    return (
         f"Cannot tell which axes of {', '.join(unclear)} form a matrix. Give it a rule, in each case, which may also "
         f"be AdamW():\nrules=by_path({{\n{''.join(lines)}}})"
     )

@@ -34,7 +34,7 @@ def explain(
     """
     # A misspelt key also makes the right one look missing, so it goes first.
     first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
-    key = ".".join(map(str, first["loc"]))
+    key = ".".join(name if name.isprintable() else repr(name) for name in map(str, first["loc"]))
     if first["type"] in ("value_error", "assertion_error"):
         return f"{key}{'.' if key else ''}{first['msg'].removeprefix('Value error, ')}"
     examples = good_settings() | _EXAMPLES_OF_UNSET

@@ -134,7 +134,7 @@ def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -
     """What the settings extend comes first."""
     settings = dict(with_current_keys(settings))
     base = settings.pop("extends", None)
-    if not isinstance(base, str | None):
+    if not (base is None or (isinstance(base, str) and base.isprintable())):
         raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
     bases = [] if base is None else _read_with_bases(base, path.parent, [*extended_by, path])
     return [*bases, _Layer(settings, is_recipe=path in _RECIPES.values())]
