@@ -106,8 +106,9 @@ def test_export_holds_one_shard_and_one_weight(run, tmp_path, monkeypatch, dtype
 
     monkeypatch.setattr("jaxmuon.training.checkpoint.checksums._HOST_BLOCK", 512)
     monkeypatch.setattr(module, "SHARD_BYTES", shard_bytes)
+    export(run, tmp_path / "first", dtype=dtype)  # It fills caches, which would count too.
     monkeypatch.setattr(module, "write_model", traced)
-    export(run, tmp_path, dtype=dtype)
+    export(run, tmp_path / "second", dtype=dtype)
     assert shard_bytes < peaks[0] < shard_bytes + 1.7 * WEIGHT_BYTES
 
 

@@ -8,7 +8,7 @@ import pytest
 from runs import assert_same_course, train
 
 from jaxmuon.cli import main
-from jaxmuon.models.layers import dispatch, grouped_attention
+from jaxmuon.models.layers import clipped, dispatch
 from jaxmuon.models.ops.attention import attention
 from jaxmuon.models.ops.comparison import worst_row_error
 from jaxmuon.models.ops.grouped_matmul import grouped_matmul
@@ -56,7 +56,7 @@ def cannot_be_compiled(queries, *arguments, **options):
 
 def plant(monkeypatch, run):
     planted = Kernel("a planted kernel", ("cpu",), run, lambda *_, **__: True)
-    monkeypatch.setattr(grouped_attention, "attention", dataclasses.replace(attention, kernels=(planted,)))
+    monkeypatch.setattr(clipped, "attention", dataclasses.replace(attention, kernels=(planted,)))
 
 
 def trainer_for(*overrides, **options):

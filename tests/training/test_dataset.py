@@ -51,7 +51,7 @@ def test_a_run_of_the_first_release_keeps_its_tokens():
         assert data.identity[0]["sha256"] == sources[0]["sha256"]
         assert Path("run/cache/tokens/66469fce9f35b80cbe89e93bd6da8299.idx").exists()
         sources = json.loads(json.dumps(data.after(1)))
-    with pytest.raises(ValueError, match=r"data\.path: set has the splits test, train"):
+    with pytest.raises(ValueError, match=r"set/more\.csv, line 1 has no 'body'"):  # Today's rules read it.
         Dataset(config, RunFolder("run"))
 
 

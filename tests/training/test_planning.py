@@ -152,7 +152,15 @@ def test_a_run_that_only_the_estimate_rules_out_is_warned(caplog):
 
 def test_a_run_that_cannot_fit_this_machine_is_refused(tmp_path):
     with pytest.raises(SystemExit, match=r"cannot fit\. A device needs at least [\d,.]+ GiB \(weights.*No layout fits"):
-        main(["train", "glm5-tiny", "model.hidden_size=100000000", f"output_dir={tmp_path / 'run'}"])
+        main(
+            [
+                "train",
+                "glm5-tiny",
+                "model.hidden_size=1000000",
+                "model.vocab_size=1000000",
+                f"output_dir={tmp_path / 'run'}",
+            ]
+        )
     assert not (tmp_path / "run").exists()
 
 
