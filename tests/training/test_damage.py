@@ -1,5 +1,6 @@
 """Whatever happens to a checkpoint's files, it gives the same numbers or one line that says how to go on."""
 
+import gc
 import shutil
 
 import jax
@@ -68,3 +69,4 @@ def test_any_damage_is_named_or_changes_nothing(readers, tmp_path_factory, seed)
         if line := refusal(read, checkpoint, expected):
             assert line.startswith(f"{checkpoint} cannot be read. To use the one before, move it away.")
             assert "\n" not in line
+            gc.collect()  # What a failed read leaves must not speak up later.

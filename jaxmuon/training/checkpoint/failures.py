@@ -6,12 +6,14 @@ import re
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _DETAILS = re.compile(r" \[(?:[\w ]+='|OS error)")  # TensorStore appends its specs and the lines of its source.
+_ORBAX_TASK = re.compile("orbax|tensorstore|ocdbt|zarr3|_wrap_awaitable", re.IGNORECASE)
 _MOST_CHARACTERS = 400
 _SECONDS_TO_SETTLE = 30
 
@@ -31,9 +33,7 @@ def without_orbax_logs() -> Iterator[None]:
     def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING or "orbax" not in Path(record.pathname).parts
 
-    if not isinstance(sys.unraisablehook, _IgnoreLateCallbacks):  # It stays, as they may come at any later time.
-        sys.unraisablehook = _IgnoreLateCallbacks(sys.unraisablehook)
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning, r"orbax\.")
+    _ignore_abandoned_tasks()
     loggers = logging.getLogger(), logging.getLogger("absl")
     for logger in loggers:
         logger.addFilter(is_shown)
@@ -52,11 +52,27 @@ def wait_for_orbax_threads() -> None:
             threading.Thread.join(thread, max(deadline - time.monotonic(), 0))  # Its own would raise its error.
 
 
-class _IgnoreLateCallbacks(NamedTuple):
-    """Orbax closes its event loop at the first failure, and TensorStore then reports each array that was under way."""
+def _ignore_abandoned_tasks() -> None:
+    """Orbax closes its event loop at the first failure, and each array that was under way then reports itself.
 
+    That comes whenever it is collected, so these filters stay. They let all else through.
+    """
+    if not isinstance(sys.unraisablehook, _UnlessFromOrbax):
+        sys.unraisablehook = _UnlessFromOrbax(sys.unraisablehook)
+    logging.getLogger("asyncio").addFilter(_is_of_other_tasks)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning, r"orbax\.")
+
+
+def _is_of_other_tasks(record: logging.LogRecord) -> bool:
+    return not _ORBAX_TASK.search(f"{record.getMessage()} {record.exc_info}")
+
+
+class _UnlessFromOrbax(NamedTuple):
     report: Callable[[Any], object]
 
     def __call__(self, unraisable: Any) -> None:
-        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(unraisable.exc_traceback)]
+        code = getattr(unraisable.object, "cr_code", None)
+        is_late_callback = unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"
+        if not (is_late_callback or _ORBAX_TASK.search(f"{files} {code}")):
             self.report(unraisable)
