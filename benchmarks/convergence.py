@@ -1,113 +1,147 @@
-"""How soon Muon reaches AdamW's final held-out loss, each at the best of the same learning rates, over two seeds."""
+"""How many steps Muon needs for AdamW's final held-out loss, and what each variant gives.
+
+Every run's schedule ends at its own last step. Each contender gets its best rate, found by doubling and halving until
+both neighbours are worse with the first seed. Contenders are then compared by the mean over two seeds.
+"""
 
 import argparse
+import functools
+import json
+import math
 import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
-from measuring import interleave, print_header, print_row, quartiles_ms
+from measuring import interleave, print_header, print_row
 
 from jaxmuon.data.batches import held_out_batches, shuffled_batches
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import build_mesh
 from jaxmuon.training.step import Trainer
 
-NAMES = {"adamw": "AdamW", "muon": "Muon"}
-RATES, SEEDS, EVAL_EVERY = (2e-3, 4e-3, 8e-3, 16e-3), (0, 1), 10
+SEEDS, BATCH = (0, 1), 32
 SETTINGS = (
-    "model.model_type=llama model.hidden_size=96 model.intermediate_size=256 data.seq_len=64 batch.size=32 "
-    "batch.microbatches=1 mesh.stage=1 pipeline.recompute=none optimizer.warmup_steps=40 "
-    "optimizer.final_lr_fraction=0.1"
+    f"model.model_type=llama model.hidden_size=96 model.intermediate_size=256 data.seq_len=64 batch.size={BATCH} "
+    "batch.microbatches=1 mesh.stage=1 pipeline.recompute=none optimizer.final_lr_fraction=0.1"
 )
+# Settings under `optimizer`.
+CONTENDERS = {
+    "AdamW": "name=adamw",
+    "Muon": "name=muon",
+    "NorMuon": "name=normuon",
+    "Cautious decay": "cautious_decay=true",
+    "AdamW's weights at twice the rate": "adam_learning_rate={twice}",
+    "Momentum from 0.85, over half the run": "momentum_warmup_steps={half}",
+    "Decay falling to 0": "final_weight_decay_fraction=0",
+    "bfloat16 first moments": "mu_dtype=bfloat16",
+    "QK-Clip at 10": "qk_clip=10",
+    "NorMuon, with that rate and that momentum": "name=normuon adam_learning_rate={twice} momentum_warmup_steps={half}",
+}
 
 
-class Contender:
-    """One optimizer's held-out losses, as [rate, seed, evaluation]."""
+class Runs:
+    """Final held-out losses. They are kept in `record`, so that a benchmark that was stopped goes on."""
 
-    def __init__(self, overrides: list[str], data: Dataset) -> None:
-        def trainer(override: str) -> Trainer:
-            config = load_config("glm5-tiny", [*overrides, override])
-            return Trainer(config, build_mesh(config))
+    def __init__(self, text: str, cache: str, record: Path) -> None:
+        self._settings, self._record = [*SETTINGS.split(), f"data.path={text}"], record
+        self._data = Dataset(load_config("glm5-tiny", self._settings), RunFolder(cache))
+        self._held_out = held_out_batches(self._data.held_out, BATCH, most=10**6)
+        self._losses = json.loads(record.read_text()) if record.exists() else {}
+        self._trainer = functools.lru_cache(3)(self._make_trainer)  # A second seed then compiles nothing.
+        self._initial = {seed: self._trainer("AdamW", 10, 0.0, f"seed={seed}").init().params for seed in SEEDS}
 
-        self.data, self.seeded = data, [trainer(f"seed={seed}") for seed in SEEDS]
-        self.trainers = [trainer(f"optimizer.learning_rate={rate}") for rate in RATES]
-        self.losses = np.array([[self._train(trainer, seed) for seed in SEEDS] for trainer in self.trainers])
-        self.best = int(np.nanargmin(self.losses[..., -1].mean(1)))
-        self.state, self.batch = self.seeded[0].init(), shuffled_batches(data.training, self._config.batch.size, 0)[0]
+    def best_rate(self, name: str, steps: int, rate: float) -> float:
+        while True:
+            best = min((rate, rate / 2, rate * 2), key=lambda rate: self.loss(name, steps, rate, SEEDS[0]))
+            if best == rate:
+                return rate
+            rate = best
 
-    @property
-    def _config(self) -> Config:
-        return self.seeded[0].config
+    def mean_loss(self, name: str, steps: int, rate: float) -> float:
+        return float(np.mean([self.loss(name, steps, rate, seed) for seed in SEEDS]))
 
-    def _train(self, trainer: Trainer, seed: int) -> list[float]:
-        size, state, losses = self._config.batch.size, self.seeded[seed].init(), []
-        batches, held_out = (
-            shuffled_batches(self.data.training, size, seed),
-            held_out_batches(self.data.held_out, size, 8),
-        )
-        for step in range(self._config.steps):
+    def loss(self, name: str, steps: int, rate: float, seed: int) -> float:
+        if (key := f"{name}, {steps} steps, rate {rate:g}, seed {seed}") not in self._losses:
+            self._losses[key] = self._train(self._trainer(name, steps, rate), seed)
+            self._record.write_text(json.dumps(self._losses, indent=1))
+        return math.inf if math.isnan(self._losses[key]) else self._losses[key]
+
+    def stepper(self, name: str, steps: int, rate: float) -> functools.partial:
+        trainer, batch = self._trainer(name, steps, rate), shuffled_batches(self._data.training, BATCH, 0)[0]
+
+        def step(states: list) -> None:
+            states[0], _ = jax.block_until_ready(trainer.step(states[0], batch))
+
+        return functools.partial(step, [trainer.init()])
+
+    def _make_trainer(self, name: str, steps: int, rate: float, *overrides: str) -> Trainer:
+        own = CONTENDERS[name].format(twice=2 * rate, half=steps // 2)
+        optimizer = [f"optimizer.{x}" for x in (*own.split(), f"learning_rate={rate}", f"warmup_steps={steps // 10}")]
+        config = load_config("glm5-tiny", [*self._settings, f"steps={steps}", *optimizer, *overrides])
+        return Trainer(config, build_mesh(config))
+
+    def _train(self, trainer: Trainer, seed: int) -> float:
+        state = trainer.start(jax.tree.map(jax.numpy.copy, self._initial[seed]), {})
+        batches = shuffled_batches(self._data.training, BATCH, seed)
+        for step in range(trainer.config.steps):
             state, _ = trainer.step(state, batches[step])
-            if (step + 1) % EVAL_EVERY == 0:
-                losses.append(self.seeded[0].weighted_loss(state, held_out))
-        return losses
-
-    def __call__(self) -> None:
-        self.state, _ = jax.block_until_ready(self.trainers[self.best].step(self.state, self.batch))
+        return trainer.weighted_loss(state, self._held_out)
 
 
-def draw(contenders: dict[str, Contender], seconds: dict[str, float], out: Path) -> None:
-    figure = Figure((9, 3.4), layout="constrained", dpi=110)
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
-    target = contenders["adamw"].losses[contenders["adamw"].best, :, -1].mean()
-    for axes, label, scales in ((by_step, "Steps", dict.fromkeys(NAMES, 1)), (by_time, "Seconds of training", seconds)):
-        for name, contender in contenders.items():
-            curves = contender.losses[contender.best]
-            x = scales[name] * EVAL_EVERY * np.arange(1, curves.shape[1] + 1)
-            axes.plot(x, curves.mean(0), label=f"{NAMES[name]}, rate {RATES[contender.best]:g}")
-            axes.fill_between(x, curves.min(0), curves.max(0), alpha=0.25)
-        axes.axhline(target, color="gray", linestyle="--", linewidth=1, label="AdamW's final loss")
-        axes.set(xlabel=label, xlim=0)
-        axes.grid(alpha=0.3)
-    by_step.set(
-        ylabel="Held-out loss, nats a byte", ylim=(contenders["muon"].losses[..., -1].min() - 0.1, target + 0.8)
+def report(runs: Runs, name: str, steps: int, rate: float) -> float:
+    """Prints a row for the best rate near `rate`, and returns that."""
+    best = runs.best_rate(name, steps, rate)
+    seeds = ", ".join(f"{runs.loss(name, steps, best, seed):.3f}" for seed in SEEDS)
+    neighbours = ", ".join(f"{runs.loss(name, steps, x, SEEDS[0]):.3f}" for x in (best / 2, best * 2))
+    print_row(name, steps, f"{best:g}", f"**{runs.mean_loss(name, steps, best):.3f}** ({seeds})", neighbours)
+    return best
+
+
+def fewest_steps(runs: Runs, name: str, steps: int, rate: float, target: float, stride: int) -> int:
+    """The shortest run that ends at or below `target`, to within `stride`. It starts from `steps` and its best rate."""
+    reaches = runs.mean_loss(name, steps, rate) <= target
+    direction = -stride if reaches else stride
+    while stride <= steps + direction <= 10 * stride:
+        steps += direction
+        rate = report(runs, name, steps, rate)
+        if (runs.mean_loss(name, steps, rate) <= target) != reaches:
+            return steps + stride if reaches else steps
+    return steps if reaches else 0
+
+
+def main(runs: Runs, steps: int) -> None:
+    print_header(
+        "Final held-out loss", "Optimizer", "Steps", "Best rate", "Mean (each seed)", "First seed, at half and twice it"
     )
-    by_step.legend()
-    figure.savefig(out)
+    half, rates = steps // 2, {"AdamW": report(runs, "AdamW", steps, 4e-3)}
+    target = runs.mean_loss("AdamW", steps, rates["AdamW"])
+    for name in [*CONTENDERS][1:]:
+        rates[name] = report(runs, name, half, rates.get("Muon", 8e-3))
+    best = min([*CONTENDERS][1:], key=lambda name: runs.mean_loss(name, half, rates[name]))
+    needed = {
+        name: fewest_steps(runs, name, half, rates[name], target, steps // 10) for name in dict.fromkeys(["Muon", best])
+    }
 
-
-def report(contenders: dict[str, Contender], times: dict[str, list[float]], steps: int) -> None:
-    print_header("Final held-out loss, for each seed", "Rate", *(f"{rate:g}" for rate in RATES))
-    for name, contender in contenders.items():
-        print_row(NAMES[name], *(", ".join(f"{x:.3f}" for x in seeds) for seeds in contender.losses[..., -1]))
-    print("\nMedian step, ms:", ", ".join(f"{NAMES[name]} {quartiles_ms(times[name])}" for name in NAMES))
-    print_header("Muon's way to AdamW's final loss", "Seed", "Steps", "Of AdamW's", "Seconds", "Of AdamW's")
-    (adamw, muon), (adamw_step, muon_step) = (
-        (c.losses[c.best] for c in contenders.values()),
-        map(np.median, times.values()),
+    times = interleave(
+        {name: runs.stepper(name, steps, rates[name]) for name in ["AdamW", *needed]}, rounds=50, seconds=3
     )
-    for seed in SEEDS:
-        reached = np.flatnonzero(muon[seed] <= adamw[seed, -1])
-        needed = EVAL_EVERY * (reached[0] + 1) if reached.size else np.inf
-        share = needed / steps
-        print_row(seed, needed, f"{share:.0%}", f"{needed * muon_step:.2f}", f"{share * muon_step / adamw_step:.0%}")
+    print_header("The shortest run that reaches AdamW's loss", "Optimizer", "Steps", "Of AdamW's", "Of its time")
+    for name, count in needed.items():
+        slowdown = np.median(times[name]) / np.median(times["AdamW"])
+        print_row(
+            name, *((count, f"{count / steps:.0%}", f"{slowdown * count / steps:.0%}") if count else ["none"] * 3)
+        )
+    print(f"\n{jax.devices()[0].device_kind}, jax {jax.__version__}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a text file of about a megabyte")
     parser.add_argument("--steps", type=int, default=400, choices=range(100, 10001, 100), metavar="HUNDREDS")
-    parser.add_argument("--out", type=Path, default="convergence.png")
+    parser.add_argument("--record", type=Path, default="convergence.json", help="delete it to start again")
     arguments = parser.parse_args()
-    overrides = [*SETTINGS.split(), f"steps={arguments.steps}", f"data.path={arguments.text}"]
     with tempfile.TemporaryDirectory() as cache:
-        data = Dataset(load_config("glm5-tiny", overrides), RunFolder(cache))
-        contenders = {name: Contender([*overrides, f"optimizer.name={name}"], data) for name in NAMES}
-    times = interleave(contenders, rounds=50, seconds=3)
-    report(contenders, times, arguments.steps)
-    draw(contenders, {name: np.median(seconds) for name, seconds in times.items()}, arguments.out)
-    print(f"\n{data.descriptions[0]}. {jax.devices()[0].device_kind}, jax {jax.__version__}")
+        main(Runs(arguments.text, cache, arguments.record), arguments.steps)
