@@ -84,7 +84,9 @@ def _query_and_out(weight: Weight, families: list[_Names]) -> tuple[Shape, Shape
 
 def _is_scanned_second(weight: Weight, families: list[_Names]) -> bool:
     """As in MaxText: a query `[features, layers, heads, size]`, and an output `[heads, layers, size, features]`."""
-    query, out = _query_and_out(weight, families) or ((), ())
+    if not (pair := _query_and_out(weight, families)):
+        return False
+    query, out = pair
     return len(query) == len(out) == len(weight.shape) == 4 and query[0] != out[0] and query[1] == out[1]
 
 
