@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import gc
 import importlib.metadata
 import json
@@ -82,6 +83,25 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT_DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     export.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint than the latest")
+
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", metavar="MODEL", help="a run's folder, a Hugging Face folder or a hub name")
+    model.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint of a run than the latest")
+
+    evaluate = commands.add_parser("eval", parents=[model], help="score a model on all of data.path")
+    evaluate.set_defaults(run=_eval)
+    evaluate.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as data.path=test.txt")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_process_flags(evaluate)
+
+    generate = commands.add_parser("generate", parents=[model], help="print what a model writes after a prompt")
+    generate.set_defaults(run=_generate)
+    generate.add_argument("--prompt", metavar="TEXT", required=True)
+    generate.add_argument("--chat", action="store_true", help="make the prompt a user's turn in the chat template")
+    generate.add_argument("--max-tokens", metavar="N", type=int, default=256, help="the most to write (default: 256)")
+    generate.add_argument("--temperature", metavar="T", type=float, default=0.0, help="0, the default, is greedy")
+    generate.add_argument("--top-p", metavar="P", type=float, default=1.0, help="sample among the likeliest P of mass")
+    generate.add_argument("--seed", metavar="N", type=int, default=0, help="for sampling")
 
     plot = commands.add_parser("plot", help="draw the metrics of runs side by side")
     plot.set_defaults(run=_plot)
@@ -206,6 +226,33 @@ def _export(arguments: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # The run itself may be using the accelerators.
     with _checking(), _tidying_on_signals():
         export(arguments.folder, arguments.out, dtype=arguments.dtype, step=arguments.step)
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    from jaxmuon.training.mesh import is_main_process
+    from jaxmuon.training.scoring import describe_score, open_scoring
+
+    with contextlib.ExitStack() as stack:
+        with _checking():
+            stack.enter_context(_tidying_on_signals())
+            join = functools.partial(_join_processes, arguments)
+            score = stack.enter_context(open_scoring(arguments.model, arguments.overrides, arguments.step, join))
+        result = score()
+    if is_main_process():
+        show(json.dumps(result) if arguments.json else describe_score(result))
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    from jaxmuon.training.generating import stream_text
+
+    options = {
+        name: getattr(arguments, name) for name in ("chat", "max_tokens", "temperature", "top_p", "seed", "step")
+    }
+    with _checking():
+        pieces = stream_text(arguments.model, arguments.prompt, **options)
+    for piece in pieces:
+        show(piece, end="")
+    show("")
 
 
 def _plot(arguments: argparse.Namespace) -> None:

@@ -8,9 +8,9 @@ import sys
 _READER_IS_GONE = errno.EPIPE, errno.EIO, errno.ECONNRESET
 
 
-def show(text: str) -> None:
+def show(text: str, end: str = "\n") -> None:
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
         if error.errno not in _READER_IS_GONE:

@@ -25,6 +25,13 @@ class MeshAxes:
         """Joins the devices' shards of the sequence, which is axis 1."""
         return jax.lax.all_gather(x, self.tensor, axis=1, tiled=True)
 
+    def own_shard(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch shard ..."]:
+        """This device's part of a sequence that all have whole."""
+        if not self.tensor:
+            return x
+        length = x.shape[1] // jax.lax.axis_size(self.tensor)
+        return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(self.tensor) * length, length, axis=1)
+
     def reduce_scatter(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch shard ..."]:
         """Adds up the devices' partial results, and leaves each its shard of the sequence."""
         return jax.lax.psum_scatter(x, self.tensor, scatter_dimension=1, tiled=True)

@@ -44,7 +44,7 @@ class Block(nnx.Module):
         attended = self.self_attn(self.input_layernorm(x), documents, selected)
         x = x + attended.output
         normed = self.post_attention_layernorm(x)
-        mixed, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMlp) else self.mlp(normed)
+        mixed, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMlp) else self.mlp(normed, documents)
         return BlockOutput(x + mixed, attended.indexer_loss, routing, attended.selected)
 
 

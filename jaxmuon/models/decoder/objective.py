@@ -27,12 +27,17 @@ Scalar = Float[Array, ""]
 
 
 class MtpBatch(NamedTuple):
-    """A batch with loss weights for each depth of multi-token prediction (MTP). Depth 0 is the next token."""
+    """A batch with loss weights for each depth of multi-token prediction (MTP). Depth 0 is the next token.
+
+    A layer's own losses are means over all positions, with 0 for padding. `padding_gain`, which is the same in every
+    row, makes them means over the whole batch's real tokens.
+    """
 
     tokens: Tokens
     targets: Tokens
     weights: Float[Array, "batch depths seq"]
     documents: Documents | None
+    padding_gain: Float[Array, " batch"] | None
 
 
 class Carry(NamedTuple):
@@ -57,13 +62,11 @@ Branch = tuple[Carry, Hidden]
 
 def with_mtp_weights(batch: Batch, mtp_depths: int) -> MtpBatch:
     """A deeper target counts as it does for the next token's loss, if it lies in the same row and document."""
-    weights = [batch.weights]
-    for depth in range(1, mtp_depths + 1):
-        ahead = _advance(batch.weights, depth)
-        if batch.documents is not None:
-            ahead *= _advance(batch.documents.segment_ids, depth) == batch.documents.segment_ids
-        weights.append(with_mean_one(ahead))
-    return MtpBatch(batch.tokens, batch.targets, jnp.stack(weights, axis=1), batch.documents)
+    documents, gain = batch.documents, None
+    deeper = [with_mean_one(_advance(batch.weights, depth, documents)) for depth in range(1, mtp_depths + 1)]
+    if documents is not None:
+        gain = jnp.full(len(batch.tokens), documents.is_real.size / jnp.maximum(documents.is_real.sum(), 1))
+    return MtpBatch(batch.tokens, batch.targets, jnp.stack([batch.weights, *deeper], axis=1), documents, gain)
 
 
 def decoder_layers(model: Decoder, loss: LossConfig, shared_keys: int | None) -> dict[str, PipelineLayer]:
@@ -99,7 +102,11 @@ def decoder_layers(model: Decoder, loss: LossConfig, shared_keys: int | None) ->
 
 def max_expert_load(stats: Mapping[str, Any]) -> dict[str, Scalar]:
     """The busiest expert's tokens over the mean, in the least even layer, if there are experts."""
-    ratios = [load.max() / load.mean() for path, load in stats.items() if path.endswith("/expert_load")]
+    ratios = [
+        len(load) * (load.max() / jnp.maximum(load.sum(), 1))
+        for path, load in stats.items()
+        if path.endswith("/expert_load")
+    ]
     return {"max_expert_load": jnp.stack(ratios).max()} if ratios else {}
 
 
@@ -122,14 +129,15 @@ def _embed(shared_keys: int | None, embed: Embedding, tokens: Tokens, batch: Mtp
 
 def _run_block(weights: LossConfig, block: Block, carry: Carry, batch: MtpBatch) -> Carry:
     hidden, indexer_loss, routing, selected = block(carry.hidden, batch.documents, carry.selected)
-    loss = carry.loss
+    loss, gain = carry.loss, 1 if batch.padding_gain is None else batch.padding_gain[0]
     if indexer_loss is not None:
+        indexer_loss *= gain
         block.sow(nnx.Intermediate, "indexer_loss", indexer_loss)
         loss += _weighted(weights.indexer_weight, indexer_loss)
     if routing is not None:
-        block.sow(nnx.Intermediate, "balance_loss", routing.balance_loss)
+        block.sow(nnx.Intermediate, "balance_loss", gain * routing.balance_loss)
         block.sow(nnx.Intermediate, "expert_load", routing.load)
-        loss += _weighted(weights.balance_weight, routing.balance_loss)
+        loss += _weighted(weights.balance_weight, gain * routing.balance_loss)
     return Carry(hidden, loss, carry.depth, None if carry.selected is None else selected)
 
 
@@ -160,7 +168,7 @@ def _score(settings: LossConfig, head: Head | Embedding, branch: Branch, batch: 
 
 def _embed_next(embed: Embedding, carry: Carry, batch: MtpBatch) -> Branch:
     carry = carry._replace(depth=carry.depth + 1)
-    return carry, embed(_advance(batch.tokens, carry.depth))
+    return carry, embed(_advance(batch.tokens, carry.depth, batch.documents))
 
 
 def _project(projection: MtpProjection, branch: Branch, batch: MtpBatch) -> Carry:
@@ -168,6 +176,11 @@ def _project(projection: MtpProjection, branch: Branch, batch: MtpBatch) -> Carr
     return carry._replace(hidden=projection(next_embedding, carry.hidden))
 
 
-def _advance(rows: Shaped[Array, "batch seq"], by: Int[Array, ""] | int) -> Shaped[Array, "batch seq"]:
-    """The last positions get 0: no weight, and as in Megatron, token 0."""
-    return jnp.take(rows, by + jnp.arange(rows.shape[1]), axis=1, fill_value=0)
+def _advance(
+    rows: Shaped[Array, "batch seq"], by: Int[Array, ""] | int, documents: Documents | None = None
+) -> Shaped[Array, "batch seq"]:
+    """The last positions of a row or a document get 0: no weight, and as in Megatron, token 0."""
+    ahead = jnp.take(rows, by + jnp.arange(rows.shape[1]), axis=1, fill_value=0)
+    if documents is None:
+        return ahead
+    return jnp.where(_advance(documents.segment_ids, by) == documents.segment_ids, ahead, 0)

@@ -83,6 +83,8 @@ class LatentAttention(ClippableAttention):
             mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2)))
+        if losses is not None and documents is not None:
+            losses *= documents.is_real
         return Attended(output, None if losses is None else losses.mean(), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """A mixture of experts (MoE) that drops no token."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxmuon.models.layers.dispatch import ExpertWeights, mix_experts
 from jaxmuon.models.layers.factory import ZEROS, Hidden, WeightFactory
 from jaxmuon.models.layers.mlp import GatedMlp
+from jaxmuon.models.ops.causal import Documents
 from jaxmuon.models.ops.recompute import CHOICE, named
 from jaxmuon.models.weights import declare
 
@@ -64,7 +66,7 @@ class Router(nnx.Module):
         if scoring == "sigmoid":
             self.bias = ExpertBias(jnp.zeros(experts, jnp.float32), **declare(initializer=ZEROS))
 
-    def __call__(self, x: Hidden) -> Routing:
+    def __call__(self, x: Hidden, documents: Documents | None = None) -> Routing:
         logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...], precision="highest")
         if self.scoring == "sigmoid":
             affinity = jax.nn.sigmoid(logits)
@@ -77,10 +79,30 @@ class Router(nnx.Module):
         gates = jnp.take_along_axis(affinity, experts, axis=-1)
         if self.normalize:
             gates = gates / (gates.sum(-1, keepdims=True) + _TINY)
+        choices = jax.nn.one_hot(experts, self.experts, dtype=jnp.int32)
+        shares = affinity / (affinity.sum(-1, keepdims=True) + _TINY)
+        if documents is not None:
+            return Routing(experts, self.gain * gates, *self._balance_documents(choices.sum(2), shares, documents))
         # The balance loss is over each whole sequence, of which this device may hold a shard.
-        load = jax.lax.psum(jax.nn.one_hot(experts, self.experts, dtype=jnp.int32).sum((1, 2)), self.axes.tensor)
-        share = jax.lax.pmean(jnp.mean(affinity / (affinity.sum(-1, keepdims=True) + _TINY), 1), self.axes.tensor)
+        load = jax.lax.psum(choices.sum((1, 2)), self.axes.tensor)
+        share = jax.lax.pmean(shares.mean(1), self.axes.tensor)
         return Routing(experts, self.gain * gates, load.sum(0), balance_loss(share, load))
+
+    def _balance_documents(
+        self,
+        choices: Int[Array, "batch shard experts"],
+        shares: Float[Array, "batch shard experts"],
+        documents: Documents,
+    ) -> tuple[Int[Array, " experts"], Float[Array, ""]]:
+        """The load, and the mean over positions of their own document's balance loss. Padding adds to neither."""
+        ids = documents.segment_ids
+        is_first = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
+        numbers, is_real = map(self.axes.own_shard, (jnp.cumsum(is_first, axis=1), documents.is_real))
+        sum_by_document = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=ids.shape[1]))
+        loads = jax.lax.psum(sum_by_document(choices * is_real[..., None], numbers), self.axes.tensor)
+        own_load = jnp.take_along_axis(loads, numbers[..., None], axis=1)
+        relative_load = self.experts * own_load / jnp.maximum(own_load.sum(-1, keepdims=True), 1)
+        return loads.sum((0, 1)), jax.lax.pmean(jnp.mean(jnp.sum(relative_load * shares, -1)), self.axes.tensor)
 
     def _within_best_groups(self, scores: Float[Array, "*batch experts"]) -> Float[Array, "*batch experts"]:
         if self.chosen_groups == self.groups:
@@ -117,8 +139,8 @@ class MixtureOfExperts(nnx.Module):
         self.shared_experts = GatedMlp(hidden, width * shared, make) if shared else None
 
     @jax.named_scope("experts")
-    def __call__(self, x: Hidden) -> tuple[Hidden, Routing]:
-        routing = self.router(x)
+    def __call__(self, x: Hidden, documents: Documents | None = None) -> tuple[Hidden, Routing]:
+        routing = self.router(x, documents)
         routed = self.experts(x, routing)
         return routed + self.shared_experts(x) if self.shared_experts else routed, routing
 

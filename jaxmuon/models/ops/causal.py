@@ -29,11 +29,16 @@ BAND_UNIT = 64
 class Documents(NamedTuple):
     """Where the tokens of packed sequences lie. A token sees those of its own segment, up to its own position.
 
-    Within a segment, positions must rise along the sequence. Kernels rely on it.
+    A segment is one run of tokens, along which positions rise. Kernels rely on it. A negative id marks padding, which
+    no loss may count.
     """
 
     positions: Int[Array, "batch seq"]
     segment_ids: Int[Array, "batch seq"]
+
+    @property
+    def is_real(self) -> Bool[Array, "batch seq"]:
+        return self.segment_ids >= 0
 
 
 def map_queries(

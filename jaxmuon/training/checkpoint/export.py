@@ -1,6 +1,5 @@
 """A run's checkpoint as a Hugging Face folder."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +12,12 @@ from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
 from jaxmuon.models.weights import dtype_of, variables_by_path
+from jaxmuon.training.checkpoint.finding import held_checkpoint
 from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.checkpoint.storage import holding, saved_steps
 from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.health import setback
 from jaxmuon.training.reporting.log import log, logging_to_console
 
-_ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
 _LARGEST_SOUND = float(np.sqrt(np.finfo(np.float32).max))
 
 
@@ -44,7 +42,7 @@ def export(
     refuse_url("The run's folder", os.fspath(run))
     refuse_url("The export's folder", os.fspath(out))
     folder, out = RunFolder(Path(run)), Path(os.path.expanduser(out))
-    with _held_checkpoint(folder, step) as saved:
+    with held_checkpoint(folder, step) as saved:
         if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
             raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")
         _write(saved, folder, out, dtype, refuse_ruined=step is None)
@@ -53,30 +51,6 @@ def export(
         log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
         if warning := setback(saved.manifest.good_step, saved.step, saved.manifest.loss):
             log.warning(f"{warning} --step chooses it.")
-
-
-@contextlib.contextmanager
-def _held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
-    for _ in range(_ATTEMPTS):
-        steps = saved_steps(folder.checkpoints)
-        if (chosen := max(steps, default=0) if step is None else step) not in steps:
-            continue
-        with holding(steps[chosen]):
-            if chosen not in saved_steps(folder.checkpoints):
-                continue
-            try:
-                yield SavedStep(steps[chosen])
-            except OSError:
-                if chosen in saved_steps(folder.checkpoints):
-                    raise
-                raise OSError(
-                    f"The run dropped checkpoint {chosen} while it was read, as this file system's locks do not reach "
-                    "it. Export on the run's first host, or raise checkpoint.keep."
-                ) from None
-            return
-    if not (steps := saved_steps(folder.checkpoints)):
-        raise ValueError(f"{folder.path} has no checkpoint. Name a run's output_dir.")
-    raise ValueError(f"{folder.path} has no checkpoint of step {step}, only of {', '.join(map(str, sorted(steps)))}.")
 
 
 def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:

@@ -35,6 +35,15 @@ def checkpoint_manifests(folder: Path) -> list[Path]:
     return [path for path in folder.glob("checkpoints/*/_CHECKPOINT_METADATA") if path.parent.name.isdecimal()]
 
 
+def run_and_step(name: str) -> tuple[Path, int | None]:
+    """A run's folder, and if `name` is one of its checkpoints, that one's step."""
+    path = Path(os.path.expanduser(name))
+    whole = Path(os.path.abspath(path))
+    if whole.name.isdecimal() and whole.parent.name == "checkpoints" and not (path / "checkpoints").is_dir():
+        return whole.parent.parent, int(whole.name)
+    return path, None
+
+
 def resumed_settings(output_dir: Any) -> dict[str, Any]:
     """Those with which the run in this folder last started, or none. The checkpoint has the last word on them."""
     if not isinstance(output_dir, str):

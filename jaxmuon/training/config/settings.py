@@ -14,6 +14,8 @@ from jaxmuon.models.settings import LossConfig, Settings
 MAX_PARTS = 2**17
 MAX_SEQ_LEN = MAX_BATCH_SIZE = 2**24
 MAX_NEWTON_SCHULZ_STEPS = 100
+MAX_STEPS = 2**31 - 1
+BUDGETS = ("steps", "tokens", "epochs")
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -22,15 +24,23 @@ RuleName = Literal["muon", "normuon", "adamw"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 Parts = Annotated[int, Field(gt=0, le=MAX_PARTS)]
+MetricName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 SourceWeights = Annotated[dict[Name, PositiveFloat], Field(min_length=1)]
 
 
 class DataConfig(Settings):
     path: Name | Names | SourceWeights | None = None
     tokenizer: Name | None = None
+    format: Literal["text", "chat"] = "text"
     text_key: Name = "text"
     seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)]
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    mask_documents: bool = False
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether a row is several sequences that cannot see each other."""
+        return self.mask_documents or self.format == "chat"
 
 
 class BatchConfig(Settings):
@@ -89,7 +99,9 @@ class OptimizerConfig(Settings):
     hyperball: dict[str, bool] = Field(default_factory=dict)
     learning_rate: NonNegativeFloat
     adam_learning_rate: NonNegativeFloat | None = None
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: Steps = 0
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
     final_lr_fraction: Fraction = 0.2
     lr_ratio: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -118,16 +130,24 @@ class OptimizerConfig(Settings):
 class EvalConfig(Settings):
     every: PositiveInt = 1000
     batches: PositiveInt = 16
+    data: dict[MetricName, Name | Names] = Field(default_factory=dict)
 
 
 class CheckpointConfig(Settings):
     every: PositiveInt = 1000
     keep: PositiveInt = 3
+    keep_every: PositiveInt | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
 
 class Config(Settings):
     output_dir: Name
-    steps: Annotated[int, Field(gt=0, lt=2**31)]
+    init_from: Name | None = None
+    steps: Annotated[int, Field(gt=0, le=MAX_STEPS)] | None = None
+    tokens: PositiveFloat | None = None
+    epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
     kernels: Literal["auto", "xla"] = "auto"
@@ -146,10 +166,29 @@ class Config(Settings):
         """The transformer layers that a token passes, those of multi-token prediction included."""
         return self.model.block_count(self.loss)
 
+    @property
+    def total_steps(self) -> int | None:
+        """None for a budget in epochs, until a run has read its data."""
+        return math.ceil(self.tokens / (self.batch.size * self.data.seq_len)) if self.tokens else self.steps
+
+    def with_steps(self, steps: int) -> Self:
+        return self.model_copy(update=dict.fromkeys(BUDGETS) | {"steps": steps})
+
     @pydantic.field_validator("model", mode="before")
     @classmethod
     def _choose_model(cls, settings: Any) -> Any:
         return family_of(settings).model_validate(settings) if isinstance(settings, dict) else settings
+
+    @pydantic.model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        given = [key for key in BUDGETS if getattr(self, key) is not None]
+        if not given:
+            raise ValueError("steps is missing. Set it, or in its place tokens or epochs.")
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each say how long the run is. Set only one.")
+        if (self.total_steps or 0) > MAX_STEPS:
+            raise ValueError(f"tokens is {self.tokens:g}, which takes more than {MAX_STEPS:,} steps, the limit.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:

@@ -1,0 +1,52 @@
+"""Finds a checkpoint of a run that may be live."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxmuon.data import refuse_url
+from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.storage import holding, saved_steps
+from jaxmuon.training.config.saved import is_saved_config, run_and_step
+from jaxmuon.training.folder import RunFolder
+
+_ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
+
+
+def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]:
+    """The run that a command's MODEL names, with the step that it or `--step` names. None is a Hugging Face model."""
+    refuse_url("MODEL", name)
+    path, named_step = run_and_step(name)
+    folder = RunFolder(path)
+    is_run = folder.checkpoints.is_dir() or is_saved_config(folder.config)
+    if not is_run:
+        if step is not None:
+            raise ValueError(f"--step chooses among a run's checkpoints, but {name} is not a run's folder.")
+        return None, None
+    if None not in (step, named_step) and step != named_step:
+        raise ValueError(f"{name} is the checkpoint of step {named_step}, but --step is {step}. Leave one out.")
+    return folder, named_step if step is None else step
+
+
+@contextlib.contextmanager
+def held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
+    """By default the latest. The run does not drop it meanwhile."""
+    for _ in range(_ATTEMPTS):
+        steps = saved_steps(folder.checkpoints)
+        if (chosen := max(steps, default=0) if step is None else step) not in steps:
+            continue
+        with holding(steps[chosen]):
+            if chosen not in saved_steps(folder.checkpoints):
+                continue
+            try:
+                yield SavedStep(steps[chosen])
+            except OSError:
+                if chosen in saved_steps(folder.checkpoints):
+                    raise
+                raise OSError(
+                    f"The run dropped checkpoint {chosen} while it was read, as this file system's locks do not reach "
+                    "it. Read it on the run's first host, or raise checkpoint.keep."
+                ) from None
+            return
+    if not (steps := saved_steps(folder.checkpoints)):
+        raise ValueError(f"{folder.path} has no checkpoint. Name a run's output_dir.")
+    raise ValueError(f"{folder.path} has no checkpoint of step {step}, only of {', '.join(map(str, sorted(steps)))}.")
