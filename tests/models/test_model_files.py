@@ -80,7 +80,7 @@ def hub(folder, tmp_path, monkeypatch):
     """Serves `folder` as the hub's cache does, by links to blobs. Its main branch moves on with each request."""
     requests = []
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, **_):
         requests.append(revision)
         commit = {None: f"{len(requests):040}", "v1": "a" * 40}.get(revision, revision)
         (snapshot := tmp_path / "snapshots" / commit).mkdir(parents=True, exist_ok=True)

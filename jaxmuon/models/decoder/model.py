@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmuon.models.family import ModelConfig
+from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.grouped_attention import GroupedAttention
 from jaxmuon.models.layers.latent_attention import LatentAttention
@@ -39,9 +40,15 @@ class Block(nnx.Module):
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.mlp = mlp
 
-    def __call__(self, x: Hidden, documents: Documents | None = None, selected: Selected | None = None) -> BlockOutput:
+    def __call__(
+        self,
+        x: Hidden,
+        documents: Documents | None = None,
+        selected: Selected | None = None,
+        cache: LayerCache | None = None,
+    ) -> BlockOutput:
         """`selected` are the keys that the layer before read, which a layer with no indexer reads too."""
-        attended = self.self_attn(self.input_layernorm(x), documents, selected)
+        attended = self.self_attn(self.input_layernorm(x), documents, selected, cache)
         x = x + attended.output
         normed = self.post_attention_layernorm(x)
         mixed, routing = (self.mlp(normed), None) if isinstance(self.mlp, GatedMlp) else self.mlp(normed, documents)

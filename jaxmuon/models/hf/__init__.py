@@ -1,5 +1,12 @@
 """Hugging Face folders: `config.json`, safetensors and the hub. These names serve the trainer, and are not public."""
 
-from jaxmuon.models.hf.folders import SHARD_BYTES, PretrainedWeights, companion_files, pretrained_config, write_model
+from jaxmuon.models.hf.folders import (
+    SHARD_BYTES,
+    PretrainedWeights,
+    companion_files,
+    model_with,
+    pretrained_config,
+    write_model,
+)
 
-__all__ = ["SHARD_BYTES", "PretrainedWeights", "companion_files", "pretrained_config", "write_model"]
+__all__ = ["SHARD_BYTES", "PretrainedWeights", "companion_files", "model_with", "pretrained_config", "write_model"]

@@ -50,9 +50,18 @@ def load_pretrained(
         raise ValueError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
     config = pretrained_config(os.fspath(folder), revision)
     companions = companion_files(os.fspath(folder), config.revision)
-    weights, model = PretrainedWeights(os.fspath(folder), config), abstract_model(config)
-    for path, variable in variables_by_path(model).items():
-        variable.set_value(jnp.asarray(weights.read(path), dtype_of(variable, dtype)))
+    return model_with(config, PretrainedWeights(os.fspath(folder), config).read_all(), dtype, companions)
+
+
+def model_with(
+    config: ModelConfig, weights: Iterable[tuple[str, np.ndarray]], dtype: DTypeLike, companions: Mapping[str, bytes]
+) -> Any:
+    """The model that `load_pretrained` gives, from each of its variables by path."""
+    model = abstract_model(config)
+    variables = variables_by_path(model)
+    for path, weight in weights:
+        variables[path].set_value(jnp.asarray(weight, dtype_of(variables[path], dtype)))
+        del weight  # Before the next is read.
     if nnx.state(model, nnx.RngState):  # Under `jit`, no weight is drawn on the way to the random streams.
         nnx.update(model, jax.jit(lambda: nnx.state(config.build(nnx.Rngs(0), UNSHARDED), nnx.RngState))())
     model.config = config
@@ -162,6 +171,9 @@ class PretrainedWeights:
             experts = range(self._variables[path].shape[0])[index[0] if index else slice(None)]
             return np.stack([self._tensor(name.format(expert)).T[index[1:]] for expert in experts])
         return (self._tensor(name).T if path.endswith("/kernel") else self._tensor(name))[index]
+
+    def read_all(self) -> Iterator[tuple[str, np.ndarray]]:
+        return ((path, self.read(path)) for path in self._variables)
 
     def _tensor(self, name: str) -> np.ndarray:
         stored = self._stored_as.get(name, name)

@@ -3,11 +3,12 @@
 import errno
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import huggingface_hub.constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import tqdm
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -17,6 +18,16 @@ class Snapshot(NamedTuple):
 
     folder: Path
     commit: str | None
+
+
+class _BytesBar(tqdm):
+    """Shows only once there are bytes to download. The hub's own bars also count the files that are cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"leave": False})  # Or it would leave an empty line.
+
+    def display(self, *arguments: Any, **options: Any) -> Any:
+        return self.unit == "B" and bool(self.total) and super().display(*arguments, **options)
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Snapshot:
@@ -34,7 +45,9 @@ def fetch(name: str, revision: str | None, patterns: list[str]) -> Snapshot:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_BytesBar)
+        )
     except GatedRepoError:
         raise ValueError(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, and log in with `hf auth login`."

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
+from jaxmuon.models.ops.cached_attention import cached_attention
 from jaxmuon.models.ops.causal import Documents
 from jaxmuon.models.ops.key_selection import Selected
 from jaxmuon.models.ops.sparse_attention import masked_attention
@@ -24,7 +26,7 @@ class GroupedAttention(ClippableAttention):
         head_size: The width of each head.
         bias: Whether queries, keys and values have one.
         qk_norm_eps: With it, each query and key head is normalised before RoPE (QK-norm).
-        sliding_window: Longer sequences are refused, since it is not implemented.
+        sliding_window: The most keys that a query reads. Without a cache, longer sequences are refused.
         rope: For queries and keys.
         indexer: Selects the keys that a query reads.
         make: Makes the weights.
@@ -54,22 +56,32 @@ class GroupedAttention(ClippableAttention):
         self.indexer = indexer
 
     @jax.named_scope("attention")
-    def __call__(self, x: Hidden, documents: Documents | None = None, selected: Selected | None = None) -> Attended:
+    def __call__(
+        self,
+        x: Hidden,
+        documents: Documents | None = None,
+        selected: Selected | None = None,
+        cache: LayerCache | None = None,
+    ) -> Attended:
         """Without an indexer, it reads the keys that an earlier layer `selected`, or else all."""
         whole = self.axes.all_gather(x)
         batch, seq, _ = whole.shape
-        if self.sliding_window and seq > self.sliding_window:
+        if cache is None and self.sliding_window and seq > self.sliding_window:
             raise ValueError(f"{seq} tokens exceed sliding_window = {self.sliding_window}, which is not implemented.")
         queries, keys, values = (
             proj(whole).reshape(batch, seq, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = self.rope(queries, documents), self.rope(keys, documents)
+        queries, keys = self.rope(queries, cache or documents), self.rope(keys, cache or documents)
 
-        index, selected = self.indexer(x, whole, documents) if self.indexer else (None, selected)
+        index, selected = self.indexer(x, whole, documents, cache) if self.indexer else (None, selected)
         scale = self.head_size**-0.5
-        if index is None and selected is None:
+        if cache is not None:
+            keys, values = cache.extend("keys", keys), cache.extend("values", values)
+            mixed = cached_attention(queries, keys, values, cache.visible(self.sliding_window), selected, scale=scale)
+            losses = peaks = None
+        elif index is None and selected is None:
             (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
         else:
             options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}

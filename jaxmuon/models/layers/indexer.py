@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.norm import layer_norm
 from jaxmuon.models.layers.rope import Rope
 from jaxmuon.models.ops.causal import Documents
-from jaxmuon.models.ops.key_selection import IndexerProjections, Selected, select_keys
+from jaxmuon.models.ops.key_selection import IndexerProjections, Selected, best_keys, select_keys
 
 _NORM_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 
@@ -38,7 +39,11 @@ class Indexer(nnx.Module):
         self.weights_proj = make.linear(hidden, heads)
 
     def __call__(
-        self, x: Hidden, query_input: Float[Array, "batch seq query_size"], documents: Documents | None
+        self,
+        x: Hidden,
+        query_input: Float[Array, "batch seq query_size"],
+        documents: Documents | None,
+        cache: LayerCache | None = None,
     ) -> tuple[IndexerProjections, Selected | None]:
         """The projections for this device's heads, and the selection. `query_input` covers the whole sequence."""
         x, query_input = jax.lax.stop_gradient((x, query_input))  # The indexer's loss trains the indexer alone.
@@ -47,6 +52,10 @@ class Indexer(nnx.Module):
         if self.axes.tensor:  # From all heads of a shard of the sequence, to a shard of the heads of all of it.
             weights = jax.lax.all_to_all(weights, self.axes.tensor, 2, 1, tiled=True)
         keys = self.axes.all_gather(self.k_norm(self.wk(x)).astype(x.dtype))
-        keys = self.rope(keys[:, :, None], documents)[:, :, 0]
-        index = IndexerProjections(self.rope(queries, documents), weights, keys)
-        return index, select_keys(index, self.topk, documents, self.axes.tensor)
+        keys = self.rope(keys[:, :, None], cache or documents)[:, :, 0]
+        index = IndexerProjections(self.rope(queries, cache or documents), weights, keys)
+        if cache is None:
+            return index, select_keys(index, self.topk, documents, self.axes.tensor)
+        keys = cache.extend("index_keys", keys)
+        is_sparse = self.topk < cache.capacity
+        return index, best_keys(index.queries, weights, keys, cache.visible(), self.topk) if is_sparse else None

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer
 from jaxmuon.models.layers.norm import RMSNorm
-from jaxmuon.models.layers.rope import Rope
+from jaxmuon.models.layers.rope import Places, Rope
+from jaxmuon.models.ops.cached_attention import cached_latent_attention
 from jaxmuon.models.ops.causal import Documents, Heads
 from jaxmuon.models.ops.key_selection import Selected
 from jaxmuon.models.ops.sparse_attention import Latents, expand_latents, sparse_attention
@@ -66,16 +68,26 @@ class LatentAttention(ClippableAttention):
         self.indexer = indexer
 
     @jax.named_scope("attention")
-    def __call__(self, x: Hidden, documents: Documents | None = None, selected: Selected | None = None) -> Attended:
+    def __call__(
+        self,
+        x: Hidden,
+        documents: Documents | None = None,
+        selected: Selected | None = None,
+        cache: LayerCache | None = None,
+    ) -> Attended:
         """Without an indexer, it reads the keys that an earlier layer `selected`, or else all."""
         query_input = self.axes.all_gather(self.q_a_layernorm(self.q_a_proj(x)) if self.query_rank else x)
-        queries, latents = self._queries(query_input, documents), self._latents(x, documents)
+        queries, latents = self._queries(query_input, cache or documents), self._latents(x, cache or documents)
         _, _, heads, query_size = queries.shape
         up = self.kv_b_proj.kernel[...].reshape(self.key_value_rank, heads, -1)
 
-        index, selected = self.indexer(x, query_input, documents) if self.indexer else (None, selected)
+        index, selected = self.indexer(x, query_input, documents, cache) if self.indexer else (None, selected)
         scale = self.rope.logit_gain / math.sqrt(query_size)
-        if index is None and selected is None:
+        if cache is not None:
+            latents = cache.extend("latents", latents)
+            mixed = cached_latent_attention(queries, latents, up, cache.visible(), selected, scale=scale)
+            losses = peaks = None
+        elif index is None and selected is None:
             keys, values = expand_latents(latents, up, query_size)
             (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
         else:
@@ -99,14 +111,14 @@ class LatentAttention(ClippableAttention):
             "kv_b_proj/kernel": columns(plain, (jnp.ones_like(gamma), self.value_size)),
         }
 
-    def _queries(self, query_input: Float[Array, "batch seq query_size"], documents: Documents | None) -> Heads:
+    def _queries(self, query_input: Float[Array, "batch seq query_size"], places: Places) -> Heads:
         flat = self.q_b_proj(query_input) if self.query_rank else self.q_proj(query_input)
         heads = flat.reshape(*flat.shape[:2], -1, self.nope_size + self.rope.size)
         plain, rotary = jnp.split(heads, [self.nope_size], axis=-1)
-        return jnp.concatenate([plain, self.rope(rotary, documents)], axis=-1)
+        return jnp.concatenate([plain, self.rope(rotary, places)], axis=-1)
 
-    def _latents(self, x: Hidden, documents: Documents | None) -> Latents:
+    def _latents(self, x: Hidden, places: Places) -> Latents:
         latent, rotary = jnp.split(self.kv_a_proj_with_mqa(x), [self.key_value_rank], axis=-1)
         latent, rotary = self.axes.all_gather((self.kv_a_layernorm(latent), rotary))
-        rotary_key = self.rope(rotary[:, :, None], documents)[:, :, 0]
+        rotary_key = self.rope(rotary[:, :, None], places)[:, :, 0]
         return jnp.concatenate([latent, rotary_key], axis=-1)

@@ -7,13 +7,16 @@ from typing import Annotated, Any, Literal, Self
 import jax.numpy as jnp
 import numpy as np
 import pydantic
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.limits import Length, Scale
 from jaxmuon.models.ops.causal import Documents, Heads
 from jaxmuon.models.settings import Settings
 
 Pairs = Float[Array, "batch seq heads pairs"]
+Places = Documents | LayerCache | None
+"""What gives tokens their positions. With None, each row counts from 0."""
 _Mscale = Annotated[float, pydantic.Field(ge=0, le=1e9)]
 
 _ROPE_NEEDS = {
@@ -79,29 +82,33 @@ class Rope:
     size: int
     interleaved: bool
 
-    def __call__(self, x: Heads, documents: Documents | None) -> Heads:
+    def __call__(self, x: Heads, places: Places) -> Heads:
         if x.shape[-1] > self.size:
             front, rest = jnp.split(x, [self.size], axis=-1)
-            return jnp.concatenate([self(front, documents), rest], axis=-1)
+            return jnp.concatenate([self(front, places), rest], axis=-1)
         if self.interleaved:
             u, v = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
-            return jnp.stack(self._turn(u, v, documents), axis=-1).reshape(x.shape).astype(x.dtype)
+            return jnp.stack(self._turn(u, v, places), axis=-1).reshape(x.shape).astype(x.dtype)
         u, v = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate(self._turn(u, v, documents), axis=-1).astype(x.dtype)
+        return jnp.concatenate(self._turn(u, v, places), axis=-1).astype(x.dtype)
 
     @property
     def logit_gain(self) -> float:
         """YaRN's factor on the logits of latent attention."""
         return _magnitude(self.config, self.config.mscale_all_dim or 0.0) ** 2
 
-    def _turn(self, u: Pairs, v: Pairs, documents: Documents | None) -> tuple[Pairs, Pairs]:
-        seq = u.shape[1]
-        positions = jnp.arange(seq) if documents is None else documents.positions
+    def is_stretched(self, seq: int) -> bool:
+        """Whether the frequencies depend on this length, so that no key of a shorter sequence is of use."""
+        return self.config.rope_type == "dynamic" and seq > self.max_positions
+
+    def _turn(self, u: Pairs, v: Pairs, places: Places) -> tuple[Pairs, Pairs]:
+        seq = places.length if isinstance(places, LayerCache) else u.shape[1]
+        positions = jnp.arange(seq) if places is None else places.positions
         angles = positions.astype(jnp.float32)[..., None, None] * self._frequencies(seq).astype(np.float32)
         cos, sin = (_amplitude(self.config) * wave(angles) for wave in (jnp.cos, jnp.sin))
         return u * cos - v * sin, v * cos + u * sin
 
-    def _frequencies(self, seq: int) -> Float[np.ndarray, " pairs"]:
+    def _frequencies(self, seq: int | Int[Array, ""]) -> Float[np.ndarray | Array, " pairs"]:
         rope, count = self.config, self.size // 2
         pairs = np.arange(count)
         plain, factor = rope.rope_theta ** (-pairs / count), rope.factor or 1
@@ -110,7 +117,7 @@ class Rope:
             case "default" | "linear":
                 slowed = 1
             case "dynamic":
-                stretch = 1 + factor * max(seq / self.max_positions - 1, 0)
+                stretch = 1 + factor * (seq / self.max_positions - 1) * (seq > self.max_positions)
                 return plain * stretch ** (-pairs / max(count - 1, 1))
             case "llama3":
                 turns = context * plain / (2 * math.pi)

@@ -23,6 +23,7 @@ Counts = Int[Array, " experts"]
 
 KERNEL_TILE = 128
 _TILE_SLACK = 1.125  # An expert's tiles have room for this multiple of an even load.
+_SPARSE_LOAD = 0.5  # So few rows an expert, as in decoding, seldom share one. Each is then a tile, with no padding.
 # Fetching an expert's weights takes as long as so many rows do: measured in float32 on a CPU, and bfloat16 on an H100.
 _TILE_COST_FULL, _TILE_COST_HALF = 64, 768
 
@@ -41,6 +42,8 @@ def tile_rows(load: float, weights: Weights) -> int:
         jax.ShapeDtypeStruct((1, KERNEL_TILE, weights.shape[1]), weights.dtype), weights, None
     ):
         return KERNEL_TILE
+    if load <= _SPARSE_LOAD:
+        return 1
     overhead = _TILE_COST_FULL if weights.dtype == jnp.float32 else _TILE_COST_HALF
     tiles = max(round(math.sqrt(load / (2 * overhead))), 1)
     return 16 * math.ceil(_TILE_SLACK * load / tiles / 16)

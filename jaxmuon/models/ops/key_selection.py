@@ -35,19 +35,26 @@ def select_keys(
         return None
 
     def select(query_side: tuple[Array, Array], keys: Array, visible: Mask) -> Selected:
-        if keys.shape[1] <= count:
-            places = jnp.where(visible, jnp.arange(keys.shape[1]), NO_KEY)
-            places = jnp.broadcast_to(places, (len(keys), *places.shape[1:]))
-            return jnp.pad(places, [(0, 0), (0, 0), (0, count - keys.shape[1])], constant_values=NO_KEY)
-        score = functools.partial(score_keys, "bsd", head_axes=())
-        scores = jax.lax.platform_dependent(*query_side, keys, cpu=_score_on_cpu, default=score)
-        scores = jax.lax.psum(scores, head_axes)
-        scores = jnp.where(scores == 0, 0, scores)  # `top_k` ranks -0 below 0.
-        best, places = jax.lax.top_k(jnp.where(visible, scores, -jnp.inf), count)
-        return jnp.where(best > -jnp.inf, places, NO_KEY)
+        if keys.shape[1] > count:
+            return best_keys(*query_side, keys, visible, count, head_axes)
+        places = jnp.where(visible, jnp.arange(keys.shape[1]), NO_KEY)
+        places = jnp.broadcast_to(places, (len(keys), *places.shape[1:]))
+        return jnp.pad(places, [(0, 0), (0, 0), (0, count - keys.shape[1])], constant_values=NO_KEY)
 
     queries, weights, keys = jax.lax.stop_gradient(index)
     return named(CHOICE, map_queries(select, (queries, weights), keys, documents))
+
+
+def best_keys(
+    queries: Array, weights: Array, keys: Array, visible: Mask, count: int, head_axes: tuple[str, ...] = ()
+) -> Selected:
+    """`select_keys` for one block of queries, among more than `count` keys."""
+    score = functools.partial(score_keys, "bsd", head_axes=())
+    scores = jax.lax.platform_dependent(queries, weights, keys, cpu=_score_on_cpu, default=score)
+    scores = jax.lax.psum(scores, head_axes)
+    scores = jnp.where(scores == 0, 0, scores)  # `top_k` ranks -0 below 0.
+    best, places = jax.lax.top_k(jnp.where(visible, scores, -jnp.inf), count)
+    return jnp.where(best > -jnp.inf, places, NO_KEY)
 
 
 def score_keys(key_axes: str, queries: Array, weights: Array, keys: Array, head_axes: tuple[str, ...]) -> Scores:

@@ -52,7 +52,7 @@ def masked_attention(
 
     def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Any, ...]:
         (queries, selected, index_queries, index_weights), (keys, values, index_keys) = query_side, key_side
-        mask = visible if selected is None else _as_mask(selected, keys.shape[1])
+        mask = visible if selected is None else as_mask(selected, keys.shape[1])
         mixed, weights, logits = attend(queries, keys, values, mask, scale)
         peaks = peaks_of(logits) if with_peaks else None
         if index is None:
@@ -118,7 +118,7 @@ def _gathered(
         scores = score_keys("btsd", queries, weights, _gather(table, selected).astype(queries.dtype), head_axes)
         return indexer_loss(scores, attention, selected != NO_KEY)
 
-    into_latent, out_of_latent = _absorb(up, queries.shape[-1], latents.shape[-1])
+    into_latent, out_of_latent = absorb(up, queries.shape[-1], latents.shape[-1])
     absorbed = named(PRODUCT, jnp.einsum("bthd,hdr->bthr", queries, into_latent))
     # The tables are float32, since the gradient of a key is a long sum.
     mixed, attention, peaks = named(
@@ -166,7 +166,7 @@ def _gather_and_score(scale: float, queries: Absorbed, selected: Selected, table
     return latents, jnp.where(selected[:, :, None] == NO_KEY, -jnp.inf, logits)
 
 
-def _absorb(
+def absorb(
     up: UpProjection, query_dim: int, latent_dim: int
 ) -> tuple[Float[Array, "heads dim latent"], Float[Array, "heads latent value_dim"]]:
     """The up-projection, moved from the keys onto the queries and from the values onto the output.
@@ -184,7 +184,7 @@ def _gather(table: Float[Array, "batch seq dim"], selected: Selected) -> Float[A
     return jax.vmap(lambda rows, places: rows.at[places].get(mode="promise_in_bounds"))(table, jnp.maximum(selected, 0))
 
 
-def _as_mask(selected: Selected, keys: int) -> Mask:
+def as_mask(selected: Selected, keys: int) -> Mask:
     batch, query, _ = jnp.indices(selected.shape, sparse=True)
     nothing = jnp.zeros((*selected.shape[:2], keys), bool)
     return nothing.at[batch, query, selected].set(True, mode="drop", wrap_negative_indices=False)

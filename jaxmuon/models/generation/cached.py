@@ -1,0 +1,109 @@
+"""The next token's logits from a built-in decoder, through a key-value cache.
+
+Each block is a program of its own, which like blocks share. So compiling takes no longer for a deep model, and it is
+cheap to let the cache grow with the text. Lengths are rounded up to powers of two, so that few programs are needed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxmuon.models.batch import Tokens
+from jaxmuon.models.decoder.model import Block, Decoder
+from jaxmuon.models.generation.sampling import NextLogits
+from jaxmuon.models.layers.cache import LayerCache, with_capacity
+from jaxmuon.models.layers.factory import Hidden
+from jaxmuon.models.layers.norm import RMSNorm
+from jaxmuon.models.layers.vocabulary import Embedding, Head, logits
+from jaxmuon.models.ops.key_selection import Selected
+
+Sequences = Int[np.ndarray, "batch length"]
+Position = Int[Array, ""]
+
+SHORTEST_BUCKET = 16
+PREFILL_CHUNK = 256  # A longer prompt goes in by chunks, which bounds the memory of its attention logits.
+SMALLEST_CACHE = 256
+
+
+class CachedDecoder:
+    """Maps sequences to the logits of their next tokens. Each call's sequences must continue those of the last."""
+
+    def __init__(self, model: Decoder) -> None:
+        self.vocab_size, self._rope = model.embed.vocab, model.layers[0].self_attn.rope
+        self._embed = _bind(_embed, model.embed)
+        self._blocks = [_bind(_run_block, block, donate="arrays", static="capacity") for block in model.layers]
+        self._score = _bind(_score, (model.norm, model.output))
+        self._caches: list[dict[str, Array]] = [{} for _ in model.layers]
+        self._capacity = self._cached = 0
+
+    def __call__(self, sequences: Sequences) -> NextLogits:
+        length = sequences.shape[1]
+        self._make_room(length)
+        first = 0 if self._rope.is_stretched(length) else self._cached
+        chunk = 1 if length - first == 1 else min(bucket(length - first), PREFILL_CHUNK)
+        # No real token sees the padding, and later ones overwrite it.
+        padded = np.pad(sequences[:, first:], [(0, 0), (0, (first - length) % chunk)])
+        for offset in range(0, padded.shape[1], chunk):
+            hidden = self._extend(padded[:, offset : offset + chunk], first + offset, length)
+        self._cached = length
+        return self._score(hidden, (length - first - 1) % chunk)  # pyright: ignore[reportPossiblyUnboundVariable]
+
+    def _make_room(self, length: int) -> None:
+        if length > self._capacity:
+            self._capacity = max(bucket(length), SMALLEST_CACHE)
+            for layer, arrays in enumerate(self._caches):  # One at a time, so that no two whole caches exist.
+                self._caches[layer] = with_capacity(arrays, self._capacity)
+
+    def _extend(self, tokens: Int[np.ndarray, "batch new"], start: int, length: int) -> Hidden:
+        x, selected, place = self._embed(tokens), None, jax.device_put((np.int32(start), np.int32(length)))
+        for layer, run in enumerate(self._blocks):
+            x, selected, self._caches[layer] = run(x, selected, self._caches[layer], *place, self._capacity)
+        return x
+
+
+def bucket(length: int) -> int:
+    """The next power of two."""
+    return max(1 << (length - 1).bit_length(), SHORTEST_BUCKET)
+
+
+def _embed(embed: Embedding, tokens: Tokens) -> Hidden:
+    return embed(tokens)
+
+
+def _run_block(
+    block: Block,
+    x: Hidden,
+    selected: Selected | None,
+    arrays: dict[str, Array],
+    start: Position,
+    length: Position,
+    capacity: int,
+) -> tuple[Hidden, Selected | None, dict[str, Array]]:
+    cache = LayerCache(arrays, capacity, start + jnp.arange(x.shape[1]), length)
+    output = block(x, selected=selected, cache=cache)
+    return output.hidden, output.selected, cache.arrays
+
+
+def _score(modules: tuple[RMSNorm, Head | Embedding], x: Hidden, last: Position) -> NextLogits:
+    norm, head = modules
+    return logits(norm(jax.lax.dynamic_slice_in_dim(x, last, 1, axis=1)), head.vectors)[:, 0]
+
+
+def _bind(fn: Callable[..., Any], modules: Any, **options: str) -> Callable[..., Any]:
+    """`fn(modules, ...)`, compiled. Flax takes longer to flatten a block than a GPU to run it, so that is done once."""
+    weights, structure = jax.tree.flatten(modules)
+    return functools.partial(_compiled(fn, structure, **options), weights)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(fn: Callable[..., Any], structure: Any, donate: Any = (), static: Any = ()) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def from_weights(weights: list[Array], *arguments: Any) -> Any:
+        return fn(structure.unflatten(weights), *arguments)
+
+    return jax.jit(from_weights, donate_argnames=donate, static_argnames=static)

@@ -1,0 +1,49 @@
+"""The next token's logits from any causal model that maps tokens to logits. It reads the whole sequence each time."""
+
+import inspect
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from jaxmuon.models.batch import Tokens
+from jaxmuon.models.family import model_code
+from jaxmuon.models.generation.cached import Sequences, bucket
+from jaxmuon.models.generation.sampling import NextLogits
+
+_NEEDS = "generate needs an nnx.Module whose __call__ maps tokens [batch, seq] to logits [batch, seq, vocab]"
+
+
+class UncachedModel:
+    """Pads to a power of two, but not past the `longest` sequence, as the model may have no further positions."""
+
+    def __init__(self, model: Any, longest: int) -> None:
+        if not (isinstance(model, nnx.Module) and _takes_one_argument(model)):
+            raise ValueError(f"{_NEEDS}, but a {type(model).__name__} is none. Give your model such a method.")
+        self._model, self._longest = nnx.clone(model), longest
+        self._model.eval()
+        with model_code():
+            output = nnx.eval_shape(lambda model: model(jnp.zeros((1, longest), jnp.int32)), self._model)
+        if len(shape := getattr(output, "shape", ())) != 3 or shape[:2] != (1, longest):
+            raise ValueError(f"{_NEEDS}, but for [1, {longest}] tokens, {type(model).__name__} gives {output}.")
+        self.vocab_size: int = shape[-1]
+
+    def __call__(self, sequences: Sequences) -> NextLogits:
+        length = sequences.shape[1]
+        padded = np.pad(sequences, [(0, 0), (0, min(bucket(length), self._longest) - length)])
+        return _logits_at(self._model, padded, length - 1)
+
+
+def _takes_one_argument(model: Any) -> bool:
+    try:
+        inspect.signature(model).bind("tokens")
+    except TypeError:
+        return False
+    return True
+
+
+@nnx.jit
+def _logits_at(model: Any, tokens: Tokens, position: Array | int) -> NextLogits:
+    return model(tokens)[:, position].astype(jnp.float32)
