@@ -48,7 +48,7 @@ class Runs:
     def __init__(self, text: str, cache: str, record: Path) -> None:
         self._settings, self._record = [*SETTINGS.split(), f"data.path={text}"], record
         self._data = Dataset(load_config("glm5-tiny", self._settings), RunFolder(cache))
-        self._held_out = held_out_batches(self._data.held_out, BATCH, most=10**6)
+        self._held_out = list(held_out_batches(self._data.held_out, BATCH, most=None))
         self._losses = json.loads(record.read_text()) if record.exists() else {}
         self._trainer = functools.lru_cache(3)(self._make_trainer)  # A second seed then compiles nothing.
         self._initial = {seed: self._trainer("AdamW", 10, 0.0, f"seed={seed}").init().params for seed in SEEDS}

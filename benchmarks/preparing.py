@@ -22,10 +22,10 @@ from jaxmuon.data.tokenizer import load_tokenizer
 PREPARE = "from jaxmuon.cli import main; main()"
 READ = """
 import pathlib, sys
-from jaxmuon.data import batches, corpus
+from jaxmuon.data import batches, corpus, sources
 tokens = corpus.Corpus([pathlib.Path(sys.argv[1])], 2**20)
 tokens.fingerprint()
-for _ in batches.read_ahead(batches.shuffled_batches(batches.split_samples(tokens, 2048, 0)[:1], 32, 0), 0, 500): pass
+for _ in batches.read_ahead(batches.shuffled_batches(sources.split_samples(tokens, 2048, 0)[:1], 32, 0), 0, 500): pass
 """
 
 

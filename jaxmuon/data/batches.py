@@ -1,15 +1,30 @@
-"""Cuts streams of tokens into samples, and draws batches of them."""
+"""Draws batches from sources of samples: shuffled for training, and in order for scoring."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from jaxmuon.data.corpus import Corpus
+from jaxmuon.data.order import Reading, read_before, sample_order, samples_drawn, shuffle_seed
+from jaxmuon.data.packed import Packed, stack
+from jaxmuon.data.sources import Source
+
+__all__ = [
+    "OwnRows",
+    "Rows",
+    "Samples",
+    "WeightedBatch",
+    "as_weighted",
+    "held_out_batches",
+    "read_ahead",
+    "shuffled_batches",
+]
 
 Samples = Int[np.ndarray, "batch seq_and_last_target"]
+Rows = Samples | Packed
+"""Where each row is one sequence and every target counts, the tokens say it all."""
 OwnRows = Int[np.ndarray, " rows"] | slice
 """The part of each batch that this process reads."""
 
@@ -17,96 +32,100 @@ _ALL = slice(None)
 _READ_AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 
 
-class Source(NamedTuple):
-    """Sample i starts at token `i * seq_len` and has one token more than that, so no target is in two samples."""
-
-    corpus: Corpus
-    seq_len: int
-    numbers: range
-    weight: float
-
-    def read(self, place: int) -> Int[np.ndarray, " seq_and_last_target"]:
-        start = self.numbers[place] * self.seq_len
-        return self.corpus.read(start, start + self.seq_len + 1)
-
-
-def split_samples(corpus: Corpus, seq_len: int, held_out: float, weight: float = 1) -> tuple[Source, Source]:
-    """The samples to train on, and the last `held_out` share of them, which is empty only if that is 0."""
-    count = (len(corpus) - 1) // seq_len
-    trained = max(count - max(round(held_out * count), held_out > 0), 1)
-    return Source(corpus, seq_len, range(trained), weight), Source(corpus, seq_len, range(trained, count), weight)
-
-
 def shuffled_batches(
-    sources: Sequence[Source], size: int, seed: int, rows: OwnRows = _ALL
-) -> grain.MapDataset[Samples]:
-    """Endless batches, each source shuffled anew for each of its epochs. A step's number is all the state."""
+    sources: Sequence[Source],
+    size: int,
+    seed: int,
+    rows: OwnRows = _ALL,
+    readings: Sequence[Sequence[Reading]] | None = None,
+    mixed: int = 0,
+) -> grain.MapDataset[Rows]:
+    """Endless batches, each source shuffled anew for each of its epochs. A step's number is all the state.
+
+    Args:
+        sources: They take turns, by their weights.
+        size: The rows of a batch.
+        seed: Of the shuffles, unless there are `readings`.
+        rows: Which rows to read.
+        readings: For each source, what has been read of it. The last is the one to go on with.
+        mixed: How many turns these sources have had together, under these weights.
+    """
+    weights = [source.weight for source in sources]
+    turns = samples_drawn(weights, mixed)
 
     def order(n: int) -> grain.MapDataset:
-        places = grain.MapDataset.range(len(sources[n].numbers)).shuffle(shuffle_seed(seed, n)).repeat()
-        return places.map(lambda place: np.array([n, place]))
+        *earlier, reading = readings[n] if readings else [Reading(sources[n].cut, shuffle_seed(seed, n), 0)]
+        places = sample_order(len(sources[n]), reading.seed, read_before(sources[n], earlier))
+        return _skipping(places, reading.drawn - turns[n]).map(lambda place: np.array([n, place]))
 
-    mixed = grain.MapDataset.mix([*map(order, range(len(sources)))], [source.weight for source in sources])
-    return mixed.batch(size).map(lambda picks: _read(sources, picks[rows]))
-
-
-def shuffle_seed(seed: int, source: int) -> int:
-    return (seed + source) % 2**32
+    picks = _skipping(grain.MapDataset.mix([*map(order, range(len(sources)))], weights), mixed)
+    return picks.batch(size).map(lambda batch: _read(sources, batch[rows]))
 
 
-def samples_drawn(weights: Sequence[float], total: int) -> list[int]:
-    """How many of the first `total` samples of `shuffled_batches` each source gives."""
-
-    def counting(n: int) -> grain.MapDataset:
-        return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: (n, index + 1))
-
-    mixed: Any = grain.MapDataset.mix([*map(counting, range(len(weights)))], weights)
-    counts: dict[int, int] = {}
-    for place in reversed(range(total)):  # A source's latest sample says how many it has given.
-        counts.setdefault(*mixed[place])
-        if sum(counts.values()) == total:
-            break
-    return [counts.get(n, 0) for n in range(len(weights))]
-
-
-def read_ahead(batches: grain.MapDataset[Samples], start: int, stop: int) -> Iterable[Samples]:
+def read_ahead(batches: grain.MapDataset[Rows], start: int, stop: int) -> Iterable[Rows]:
     return batches.slice(slice(start, stop)).to_iter_dataset(_READ_AHEAD)
 
 
 class WeightedBatch(NamedTuple):
-    """`weights` are for all the rows of a batch, of which `samples` may be only this process's."""
+    """`rows` may be only this process's. The whole batch has `targets` that count, and this `share` of the loss."""
 
-    samples: Samples
-    weights: Float[np.ndarray, " _rows"]
+    rows: Packed
+    share: float
+    targets: int
 
 
-def held_out_batches(sources: Sequence[Source], size: int, most: int, rows: OwnRows = _ALL) -> list[WeightedBatch]:
+def as_weighted(rows: Rows) -> WeightedBatch:
+    """A training batch, in the form that is scored. Only its rows are known, so its targets are not counted."""
+    if not isinstance(rows, Packed):
+        rows = Packed(rows[:, :-1], rows[:, 1:], np.ones_like(rows[:, 1:], np.float32), None, None)
+    return WeightedBatch(rows, 1.0, 0)
+
+
+def held_out_batches(
+    sources: Sequence[Source], size: int, most: int | None, rows: OwnRows = _ALL
+) -> Iterator[WeightedBatch]:
     """Every sample once, or if `most` batches cannot hold them, samples that are evenly spaced within each source.
 
-    The weights add up to 1, and those of a source to its share of the mix. Rows that fill the last batch have none.
+    A source's targets count alike, and together as its share of the mix. Rows that fill the last batch do not count.
     """
-    sources = [source for source in sources if source.numbers]
-    counts, total_weight = _share_out(size * most, sources), sum(source.weight for source in sources)
-    picks, weights = [], []
-    for n, (source, count) in enumerate(zip(sources, counts, strict=True)):
-        picks += [(n, i * len(source.numbers) // count) for i in range(count)]
-        weights += [source.weight / total_weight / count] * count
+    sources = [source for source in sources if len(source)]
+    counts = [*map(len, sources)] if most is None else _share_out(size * most, sources)
+    picks, targets, weights = [], [], []
+    for source, count in zip(sources, counts, strict=True):
+        places = [i * len(source) // count for i in range(count)]
+        own_targets = [source.target_count(place) for place in places]
+        picks += [(source, place) for place in places]
+        targets += own_targets
+        weights += [source.weight / sum(other.weight for other in sources) / max(sum(own_targets), 1)] * count
     padding = -len(picks) % size
-    picks, weights = picks + picks[:1] * padding, weights + [0.0] * padding
-    batches = zip(np.reshape(picks, (-1, size, 2)), np.reshape(weights, (-1, size)), strict=True)
-    return [WeightedBatch(_read(sources, batch[rows]), own_weights) for batch, own_weights in batches]
+    picks, targets, weights = picks + picks[:1] * padding, targets + [0] * padding, weights + [0.0] * padding
+    for start in range(0, len(picks), size):
+        whole, own = slice(start, start + size), np.arange(start, start + size)[rows]
+        batch = stack([source.read_packed(place) for source, place in (picks[i] for i in own)])
+        relative = np.array([[weights[i] / max(weights[whole])] for i in own], np.float32)
+        share = float(np.dot(weights[whole], targets[whole]))
+        yield WeightedBatch(batch._replace(weights=batch.weights * relative), share, sum(targets[whole]))
 
 
 def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
     """By weight, but at least one each. What a small source cannot use goes to the others."""
     counts = [0] * len(sources)
-    scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n].numbers) / sources[n].weight)
+    scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n]) / sources[n].weight)
     for place, n in enumerate(scarcest_first):
         share = sources[n].weight / sum(sources[other].weight for other in scarcest_first[place:])
-        counts[n] = min(max(round(share * samples), 1), len(sources[n].numbers))
+        counts[n] = min(max(round(share * samples), 1), len(sources[n]))
         samples -= counts[n]
     return counts
 
 
-def _read(sources: Sequence[Source], picks: Int[np.ndarray, "rows 2"]) -> Samples:
+def _skipping(endless: grain.MapDataset, count: int) -> grain.MapDataset:
+    """A slice would have an end, and `mix` would overflow in working out its own."""
+    if not count:
+        return endless
+    return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: endless[index + count])
+
+
+def _read(sources: Sequence[Any], picks: Int[np.ndarray, "rows 2"]) -> Rows:
+    if sources[0].has_documents:
+        return stack([sources[source].read_packed(place) for source, place in picks.tolist()])
     return np.stack([sources[source].read(place) for source, place in picks.tolist()])

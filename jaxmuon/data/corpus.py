@@ -51,6 +51,13 @@ class Corpus:
             start += len(tokens)
         return np.concatenate(parts, dtype="<i4")
 
+    def document_starts(self, start: int, stop: int) -> Int[np.ndarray, " documents"]:
+        """Those from `start` up to `stop`. A file starts with one."""
+        first, last = np.searchsorted(self._starts, [start, max(start, stop - 1)], "right") - 1
+        files = zip(self.files[first : last + 1], self._starts[first : last + 1].tolist(), strict=False)
+        starts = [offset + file.document_starts(start - offset, stop - offset) for file, offset in files]
+        return np.concatenate([np.empty(0, np.int64), *starts])
+
     def fingerprint(self) -> Fingerprint:
         """Reads up to 268 million tokens: all of a small corpus, and evenly spaced blocks of a large one."""
         blocks = math.ceil(len(self) / _BLOCK_TOKENS)

@@ -4,6 +4,7 @@ After its header, an index has three arrays: each sequence's length (int32), eac
 and the first sequence of each document, followed by the number of sequences (int64).
 """
 
+import bisect
 import contextlib
 import hashlib
 import os
@@ -34,13 +35,13 @@ class TokenFile:
     """All the tokens of a pair, as one stream. Opening it reads a few bytes, whatever its size."""
 
     def __init__(self, index: Path) -> None:
-        self.path = index.with_suffix(".bin")
+        self.path, self._index = index.with_suffix(".bin"), index
         for path in (index, self.path):
             if not path.is_file():
                 problem = "is not a regular file" if path.exists() else "does not exist"
                 raise ValueError(f"{path} {problem}. Megatron's .bin and .idx files go in pairs.")
         self._stamp = _stamp(self.path)
-        self.dtype, self.length = _read_index(index)
+        self.dtype, self.length, self._sequences, self._boundaries = _read_index(index)
         size, expected = self.path.stat().st_size, self.length * self.dtype.itemsize
         if size != expected:
             raise ValueError(f"{self.path} has {size:,} bytes, but its .idx describes {expected:,}.")
@@ -50,6 +51,21 @@ class TokenFile:
             raise OSError(f"{self.path} has changed since it was opened.")
         # Mapped for each read, so that neither open files nor resident pages add up over a run.
         return np.array(np.memmap(self.path, self.dtype, "r", offset=start * self.dtype.itemsize, shape=stop - start))
+
+    def document_starts(self, start: int, stop: int) -> Int[np.ndarray, " documents"]:
+        """The tokens from `start` up to `stop` at which one starts. A document may be several sequences."""
+        offsets_at = _HEADER.size + _LENGTH_BYTES * self._sequences
+        both = np.memmap(self._index, "<i8", "r", offset=offsets_at, shape=self._sequences + self._boundaries)
+        offsets, first_sequences = both[: self._sequences], both[self._sequences :]
+        # The arrays are not aligned, so `np.searchsorted` would copy them whole.
+        low, high = (bisect.bisect_left(offsets, token * self.dtype.itemsize) for token in (start, stop))
+        firsts = first_sequences[bisect.bisect_left(first_sequences, low) : bisect.bisect_left(first_sequences, high)]
+        if np.any((firsts < low) | (firsts >= high)):
+            raise OSError(f"{self._index} is damaged: its documents are out of order.")
+        starts = np.unique(np.array(offsets[firsts])) // self.dtype.itemsize
+        if np.any((starts < start) | (starts >= stop)):
+            raise OSError(f"{self._index} is damaged: its sequences are out of order.")
+        return starts[starts < self.length]  # Empty documents may follow the last token.
 
 
 def write_pair(prefix: Path, runs: Iterable[tuple[Ids, bool]], vocab_size: int) -> tuple[int, int]:
@@ -135,8 +151,8 @@ def _finish_index(index: BinaryIO, sequences: int, code: int) -> int:
     return tokens
 
 
-def _read_index(path: Path) -> tuple[np.dtype, int]:
-    """The tokens' type and their number."""
+def _read_index(path: Path) -> tuple[np.dtype, int, int, int]:
+    """The tokens' type, their number, and the lengths of the arrays of sequences and of documents."""
     with path.open("rb") as file:
         header, size = file.read(_HEADER.size), path.stat().st_size
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
@@ -156,14 +172,14 @@ def _read_index(path: Path) -> tuple[np.dtype, int]:
             raise ValueError(f"{path} is {problem}: it has {size:,} bytes, but its header describes {expected:,}.")
         dtype = np.dtype(_DTYPES[code])
         if not sequences:
-            return dtype, 0
+            return dtype, 0, sequences, boundaries
         (last_length,) = _read_array(file, lengths_end - _LENGTH_BYTES, "<i4", 1)
         (last_offset,) = _read_array(file, offsets_end - _OFFSET_BYTES, "<i8", 1)
         if last_length < 0 or last_offset < 0 or last_offset % dtype.itemsize:
             raise ValueError(
                 f"{path} is damaged: its last sequence has {last_length:,} tokens at byte {last_offset:,}."
             )
-        return dtype, int(last_offset) // dtype.itemsize + int(last_length)
+        return dtype, int(last_offset) // dtype.itemsize + int(last_length), sequences, boundaries
 
 
 def _read_array(file: BinaryIO, offset: int, dtype: str, count: int) -> Int[np.ndarray, " count"]:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmuon.models.ops.causal import Documents
 
-__all__ = ["Batch", "with_mean_one"]
+__all__ = ["Batch", "Documents", "with_mean_one"]
 
 Tokens = Int[Array, "batch seq"]
 LossWeights = Float[Array, "batch seq"]

@@ -23,6 +23,7 @@ from jaxmuon.optim.newton_schulz import (
     symmetric_product,
 )
 from jaxmuon.training.optimizer import MUON_KERNELS, muon_shapes, newton_schulz, uses_muon_kernel
+from jaxmuon.training.reporting.log import log
 from jaxmuon.training.step import Trainer
 
 _FLOAT32_TOLERANCE = 1e-3
@@ -75,13 +76,24 @@ def check_kernels(trainer: Trainer) -> Iterator[Outcome]:
         yield Outcome(comparison.kernel, comparison.shapes, errors, problem)
 
 
+def with_checked_kernels(trainer: Trainer) -> Trainer:
+    """Checks them, logs what it finds, and does without those that fail."""
+    outcomes = list(check_kernels(trainer))
+    problems = {outcome.name: outcome.problem for outcome in outcomes if outcome.problem}
+    if passed := [name for name in dict.fromkeys(outcome.name for outcome in outcomes) if name not in problems]:
+        log.info(f"Kernels  {', '.join(passed)}: each agrees with its reference")
+    for name, problem in problems.items():
+        log.warning(f"Kernels  {name} {problem}, so its reference runs in its place")
+    return without_failed(trainer, outcomes)
+
+
 def without_failed(trainer: Trainer, outcomes: list[Outcome]) -> Trainer:
     """The same trainer, with references in place of the kernels that failed at any shape."""
     failed = {outcome.name for outcome in outcomes if outcome.problem}
     if not failed:
         return trainer
     kernels = dataclasses.replace(trainer.kernels, without=trainer.kernels.without | failed)
-    return Trainer(trainer.config, trainer.mesh, moments_since=trainer.moments_since, kernels=kernels)
+    return Trainer(trainer.config, trainer.mesh, 0, trainer.moments_since, kernels, trainer.schedule_start)
 
 
 def _measure(comparison: Comparison, mesh: Mesh) -> tuple[tuple[float, ...], str]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
-from jaxtyping import Int
+from jaxtyping import Int, PyTree
 
 from jaxmuon.training.config.files import validated
 from jaxmuon.training.config.settings import Config
@@ -128,7 +128,8 @@ def is_main_process() -> bool:
     return jax.process_index() == 0
 
 
-def own_rows(batch: jax.ShapeDtypeStruct) -> Int[np.ndarray, " rows"]:
+def own_rows(abstract_batch: PyTree) -> Int[np.ndarray, " rows"]:
     """The rows of a batch that this process's devices hold."""
+    batch = jax.tree.leaves(abstract_batch)[0]
     held = batch.sharding.addressable_devices_indices_map(batch.shape).values()
     return np.unique([np.arange(batch.shape[0])[index[0]] for index in held if index])

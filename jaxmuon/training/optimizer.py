@@ -20,16 +20,18 @@ MUON_KERNELS: dict[Architecture | None, str] = {"hopper": "Mosaic symmetric prod
 _PASSED_ON = {"cautious_decay", "nesterov", "scaling", "scale", "normuon_beta", "adam_b1", "adam_b2", "adam_eps"}
 
 
-def build_schedule(config: Config, peak: float | None = None) -> optax.Schedule:
+def build_schedule(config: Config, peak: float | None = None, start: int = 0) -> optax.Schedule:
     """A linear warm-up whose first step already moves, then half a cosine that ends at the last step."""
     peak, warmup = config.optimizer.learning_rate if peak is None else peak, max(config.optimizer.warmup_steps, 1)
     rise = optax.linear_schedule(peak / warmup, peak, warmup - 1)
-    fall = optax.cosine_decay_schedule(peak, max(config.steps - warmup, 1), config.optimizer.final_lr_fraction)
-    return optax.join_schedules([rise, fall], [warmup - 1])
+    fall = optax.cosine_decay_schedule(
+        peak, max((config.total_steps or 1) - warmup, 1), config.optimizer.final_lr_fraction
+    )
+    return lambda count: optax.join_schedules([rise, fall], [warmup - 1])(count - start)
 
 
 def build_optimizer(
-    config: Config, model: StagedModel, moments_since: Mapping[str, int], kernel: bool = False
+    config: Config, model: StagedModel, moments_since: Mapping[str, int], kernel: bool = False, start: int = 0
 ) -> optax.GradientTransformation:
     pipe, frozen, clip_norm = model.pipe, frozen_slots(config, model), config.optimizer.clip_norm
     starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
@@ -38,10 +40,10 @@ def build_optimizer(
         rules={
             stack: jaxmuon.Frozen() if frozen[stack].all() else x for stack, x in _stack_rules(config, model).items()
         },
-        weight_decay=_scheduled_decays(config, pipe.stack_options(weight_decays(config, model))),
+        weight_decay=_scheduled_decays(config, pipe.stack_options(weight_decays(config, model)), start),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
         shardings=pipe.shardings,
-        **_common_options(config, kernel),
+        **_common_options(config, kernel, start),
     )
     clip = optax.identity() if clip_norm is None else jaxmuon.clip_by_global_norm(clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
@@ -99,25 +101,25 @@ def newton_schulz(config: Config, kernel: bool) -> jaxmuon.NewtonSchulz:
     return jaxmuon.NewtonSchulz(**settings, dtype=dtype and jnp.dtype(dtype), kernel=kernel)
 
 
-def _common_options(config: Config, kernel: bool) -> dict[str, Any]:
+def _common_options(config: Config, kernel: bool, start: int = 0) -> dict[str, Any]:
     """The arguments of `muon` that are the same for all weights."""
     settings = config.optimizer
     adam_peak, momentum = settings.adam_learning_rate, settings.momentum
     if settings.momentum_warmup_steps:
         momentum = optax.linear_schedule(settings.initial_momentum, momentum, settings.momentum_warmup_steps)
     return settings.model_dump(include=_PASSED_ON) | {
-        "learning_rate": build_schedule(config),
-        "adam_learning_rate": None if adam_peak is None else build_schedule(config, adam_peak),
+        "learning_rate": build_schedule(config, start=start),
+        "adam_learning_rate": None if adam_peak is None else build_schedule(config, adam_peak, start),
         "momentum": momentum,
         "newton_schulz": newton_schulz(config, kernel),
         "mu_dtype": None if settings.mu_dtype == "float32" else settings.mu_dtype,
     }
 
 
-def _scheduled_decays(config: Config, decays: PyTree) -> Any:
+def _scheduled_decays(config: Config, decays: PyTree, start: int = 0) -> Any:
     if (final := config.optimizer.final_weight_decay_fraction) == 1:
         return decays
-    fraction = optax.linear_schedule(1.0, final, config.steps - 1)
+    fraction = optax.linear_schedule(1.0, final, (config.total_steps or 1) - 1, start)
     return jaxmuon.Scheduled(lambda step: jax.tree.map(lambda decay: decay * fraction(step), decays))
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxmuon.models import Batch
+from jaxmuon.training.batches import Samples
 from jaxmuon.training.health import diverged
 from jaxmuon.training.planning.targets import peak_flops
 from jaxmuon.training.reporting.log import StepCallback
@@ -40,10 +42,12 @@ class RunningSteps:
         self._tokens = config.batch.size * config.data.seq_len
         self._peak_tokens_per_second = peak and peak * trainer.mesh.size / trainer.model.flops_per_token
 
-    def start(self, step: int, train_step: jax.stages.Compiled, state: TrainState, tokens: jax.Array) -> TrainState:
+    def start(
+        self, step: int, train_step: jax.stages.Compiled, state: TrainState, batch: Samples | Batch
+    ) -> TrainState:
         """Queues a step, and only then waits for the one before."""
         started = time.perf_counter()
-        state, results = train_step(state, tokens)
+        state, results = train_step(state, batch)
         outcome = self._waiter.submit(lambda: (jax.device_get(results), time.perf_counter()))
         self.finish()
         self._running = _Running(step, started, outcome)

@@ -12,6 +12,7 @@ import pydantic
 from jax.sharding import Mesh
 
 from jaxmuon.console import show
+from jaxmuon.data import pack_text, stack
 from jaxmuon.models.family import family_of
 from jaxmuon.training.agreement import check_same_settings, failing_together
 from jaxmuon.training.checks import Outcome, check_kernels, without_failed
@@ -124,9 +125,11 @@ def _check_small(trainer: Trainer) -> Iterator[Outcome]:
 
 def _two_steps(trainer: Trainer) -> np.ndarray:
     """The loss and the gradient's norm on a batch, and its loss again after the update."""
-    batch = trainer.abstract_batch
-    rows = np.random.default_rng(0).integers(trainer.config.model.vocab_size, size=batch.shape, dtype=np.int32)
-    tokens = jax.make_array_from_process_local_data(batch.sharding, rows[own_rows(batch)], batch.shape)
+    config, seq_len = trainer.config, trainer.config.data.seq_len
+    samples = np.random.default_rng(0).integers(config.model.vocab_size, size=(config.batch.size, seq_len + 1))
+    own = samples[own_rows(trainer.abstract_batch)].astype(np.int32)
+    in_two = [pack_text(np.split(sample, [seq_len // 3]), seq_len) for sample in own]
+    tokens = trainer.place(stack(in_two) if config.data.has_documents else own)
     state, first = trainer.step(trainer.init(), tokens)
     _, second = trainer.step(state, tokens)
     return np.array([first["loss"], first["grad_norm"], second["loss"]])

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int, Key, PyTree, Shaped
+from jaxtyping import Array, Float, Key, PyTree, Shaped
 
 import jaxmuon
+from jaxmuon.data import Rows, WeightedBatch
 from jaxmuon.models import Batch
 from jaxmuon.models.batch import with_mean_one
 from jaxmuon.models.family import model_code
 from jaxmuon.models.ops import Architecture, KernelCall, Kernels, architecture_of, record_kernel_calls, use_kernels
 from jaxmuon.models.weights import dtype_of
 from jaxmuon.optim import leaves_by_path
+from jaxmuon.training.batches import Samples, abstract_batch, as_batch, on_devices
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import BATCH_AXES
 from jaxmuon.training.optimizer import (
@@ -35,7 +36,6 @@ from jaxmuon.training.stages import Stacks, StagedModel
 from jaxmuon.training.state import TrainState, with_shardings
 
 Metrics = dict[str, Shaped[Array, ""]]
-Samples = Int[Array, "batch seq_and_last_target"]
 _STEP_METRICS = {"loss", "grad_norm", "learning_rate", "skipped"}
 _RUN_METRICS = {"step", "eval_loss", "eval_tokens", "initial_eval_loss", "tokens_per_second", "mfu"}
 _SMALL_STEP = 10**9  # Parameters times tokens: about a third of a second on two cores.
@@ -56,7 +56,8 @@ class Trainer:
     """Holds no arrays, and compiles nothing until it is used.
 
     A resumed run has had `updates`, and `moments_since` counts those before each trained weight's moments began.
-    `kernels` are by default all that the mesh's devices have, unchecked: see `checks.py`.
+    `kernels` are by default all that the mesh's devices have, unchecked: see `checks.py`. The schedule begins after
+    `schedule_start` updates, which a branch has inherited.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class Trainer:
         updates: int = 0,
         moments_since: Mapping[str, int] = {},
         kernels: Kernels | None = None,
+        schedule_start: int = 0,
     ) -> None:
-        self.config = config
+        self.config, self.schedule_start = config, schedule_start
         self.mesh: Any = mesh
         self.kernels = kernels or available_kernels(config, architecture_of(self.mesh.devices.flat[0]))
         self.model = StagedModel(config, mesh)
@@ -85,16 +87,16 @@ class Trainer:
         self.compute_dtypes = {
             place.stack: dtype_of(self.model.variables[path], config.dtype) for path, place in places.items()
         }
-        self._tx: Any = build_optimizer(config, self.model, self.moments_since, uses_muon_kernel(self.kernels))
+        self._tx: Any = build_optimizer(
+            config, self.model, self.moments_since, uses_muon_kernel(self.kernels), schedule_start
+        )
         limit = config.optimizer.qk_clip
         self._qk_clip = QkClip(limit, self.model.layers, places, held_weights(config, self.model)) if limit else None
 
         params, model_state = self.pipe.abstract_stacks()
         shapes = jax.eval_shape(self._start, params, model_state)
         self.abstract_state = with_shardings(shapes, params | model_state, places, mesh)
-        batch_sharding = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
-        shape = config.batch.size, config.data.seq_len + 1
-        self.abstract_batch = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=batch_sharding)
+        self.abstract_batch = abstract_batch(config, mesh)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = NamedSharding(mesh, PartitionSpec())
@@ -129,7 +131,7 @@ class Trainer:
 
     @property
     def _is_small(self) -> bool:
-        return self.model.parameter_count * self.abstract_batch.size < _SMALL_STEP
+        return self.model.parameter_count * self.config.batch.size * self.config.data.seq_len < _SMALL_STEP
 
     def compile_init(self) -> jax.stages.Compiled:
         options = self.compiler_options
@@ -168,28 +170,28 @@ class Trainer:
 
     def pipeline_arguments(self, state: TrainState, batch: Samples | Batch) -> dict[str, Any]:
         """What the pipeline's methods take: weights in the compute dtype, the batch, and a key for any dropout."""
-        batch = _as_batch(batch)
+        batch = as_batch(batch)
         batch = batch._replace(weights=with_mean_one(batch.weights))
         with model_code():
             inputs = batch.tokens, self.config.model.pipeline_batch(batch, self.config.loss)
         params = {stack: weights.astype(self.compute_dtypes[stack]) for stack, weights in state.params.items()}
-        key = jax.random.fold_in(self._key(), update_count(state.optimizer)) if self.model.is_random else None
+        updates = 0 if state.optimizer is None else update_count(state.optimizer)
+        key = jax.random.fold_in(self._key(), updates) if self.model.is_random else None
         return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
 
-    def weighted_loss(self, state: TrainState, batches: Iterable[tuple[Any, np.ndarray]]) -> float:
-        """The sum of each sample's next-token loss times its weight, over batches of samples and weights."""
-        total = 0.0
-        for samples, weights in batches:
-            relative = (weights / weights.max()).astype(np.float32)
-            total += float(weights.sum()) * float(self.evaluate(state, samples, relative))
-        return total
+    def place(self, rows: Rows) -> Samples | Batch:
+        """From this process's rows to the whole batch, on the devices."""
+        return on_devices(rows, self.config.batch.size, self.mesh)
 
-    def held_out_loss(
-        self, state: TrainState, batch: Samples | Batch, row_weights: Float[Array, " batch"] | None = None
-    ) -> Float[Array, ""]:
-        batch = _as_batch(batch)
-        if row_weights is not None:
-            batch = batch._replace(weights=batch.weights * row_weights[:, None])
+    def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
+        """The sum of each batch's next-token loss times its share."""
+        total, running = 0.0, (0.0, 0.0)
+        for rows, share, _ in batches:  # The devices start on a batch before the host waits for the one before.
+            finished, running = running, (share, self.evaluate(state, self.place(rows)))
+            total += finished[0] * float(finished[1])
+        return total + running[0] * float(running[1])
+
+    def held_out_loss(self, state: TrainState, batch: Samples | Batch) -> Float[Array, ""]:
         with self.tracing():
             loss, stats = self.model.evaluation_pipe.evaluate(**self.pipeline_arguments(state, batch))
         return self._model_metrics(loss, stats)["lm_loss"]
@@ -219,7 +221,9 @@ class Trainer:
         metrics = self._model_metrics(loss, stats) | {
             "loss": loss,
             "grad_norm": norm,
-            "learning_rate": jnp.float32(build_schedule(self.config)(update_count(state.optimizer))),
+            "learning_rate": jnp.float32(
+                build_schedule(self.config, start=self.schedule_start)(update_count(state.optimizer))
+            ),
             "skipped": ~is_finite,
         }
         if self._qk_clip:
@@ -247,9 +251,3 @@ class Trainer:
         with model_code():
             after = self.config.model.after_step(before, stats, self._microbatches, self.config.loss)
         return self.pipe.stack(before | after)
-
-
-def _as_batch(batch: Samples | Batch) -> Batch:
-    if isinstance(batch, Batch):
-        return batch
-    return Batch(batch[:, :-1], batch[:, 1:], jnp.ones_like(batch[:, 1:], jnp.float32))

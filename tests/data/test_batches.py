@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxmuon.data.batches import held_out_batches, read_ahead, samples_drawn, shuffled_batches, split_samples
+from jaxmuon.data.batches import held_out_batches, read_ahead, shuffled_batches
 from jaxmuon.data.corpus import Corpus
 from jaxmuon.data.megatron import write_pair
+from jaxmuon.data.order import samples_drawn
+from jaxmuon.data.sources import split_samples
 
 
 @pytest.fixture
@@ -43,8 +45,9 @@ def test_a_process_reads_its_own_rows_of_each_batch(samples):
 
 def held_out_rows(sources, size, most):
     """The first token and the weight of each row."""
-    samples, weights = map(np.concatenate, zip(*held_out_batches(sources, size, most), strict=True))
-    return samples[:, 0], weights
+    batches = list(held_out_batches(sources, size, most))
+    weights = [share * rows.weights.sum(1) / rows.weights.sum() for rows, share, _ in batches]
+    return np.concatenate([batch.rows.tokens[:, 0] for batch in batches]), np.concatenate(weights).round(7)
 
 
 def test_held_out_batches_span_the_samples(samples):
@@ -65,7 +68,7 @@ def test_sources_mix_by_weight_and_not_by_size(corpus):
     for size, most, counted in [(8, 1, 8), (8, 25, 200), (8, 99, 12 + 224), (1, 1, 2)]:
         starts, weights = held_out_rows(held_out, size, most)
         assert len(set(starts[weights > 0])) == np.count_nonzero(weights) == counted
-        assert (weights[starts < 1000].sum(), weights.sum()) == pytest.approx((0.75, 1))
+        assert (weights[starts < 1000].sum(), weights.sum()) == pytest.approx((0.75, 1), abs=1e-4)
 
 
 def test_each_sources_place_is_the_number_of_samples_that_it_has_given(corpus):

@@ -39,7 +39,7 @@ def config_with(*overrides):
 
 
 def checkpoint_of(config, sources):
-    return mock.Mock(Manifest, data=sources, stored_config=lambda: config)
+    return mock.Mock(Manifest, data=sources, origin=None, stored_config=lambda: config)
 
 
 def test_a_run_of_the_first_release_keeps_its_tokens():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,27 @@ from jaxmuon.training.health import GoodStep
 
 FORMAT_VERSION = 2
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.
-_FIXED = ("seed", "model.", "data.seq_len", "data.held_out", "batch.size", "optimizer.name")
+_FIXED = ("init_from", "seed", "model.", "data.format", "data.seq_len", "data.held_out", "batch.size", "optimizer.name")
+_MAY_BE_UNSET = ("init_from", "model.pretrained", "model.revision")
 NEW_FOLDER = "or set output_dir to a new folder."
+
+
+class Origin(NamedTuple):
+    """What a run had behind it before its first step. Only one that began with `init_from` had anything.
+
+    Attributes:
+        checkpoint: The one that it began from.
+        tokens: Those that the weights had been trained on.
+        schedule_start: The count of updates at which its schedule begins.
+        mixed: The samples that had been drawn from its very mix.
+        data: As `Manifest.data`, followed by the sources that only earlier runs read.
+    """
+
+    checkpoint: str | None = None
+    tokens: int = 0
+    schedule_start: int = 0
+    mixed: int = 0
+    data: Sequence[dict[str, Any]] = ()
 
 
 class Manifest(NamedTuple):
@@ -30,6 +50,12 @@ class Manifest(NamedTuple):
     ruined: bool = False
     loss: float | None = None
     last_good: dict[str, Any] | None = None
+    origin: dict[str, Any] | None = None
+    milestones: Sequence[int] = ()
+
+    @property
+    def own_origin(self) -> Origin:
+        return Origin(**self.origin or {})
 
     @property
     def good_step(self) -> GoodStep | None:
@@ -79,15 +105,19 @@ def check_storable(model: ModelConfig) -> None:
         )
 
 
-def check_settings(saved: Manifest, step: int, config: Config, folder: Path) -> None:
+def check_settings(saved: Manifest, config: Config, folder: Path) -> None:
     subject = f"the checkpoint in {folder}"
     for key, (before, now) in changed_settings(saved, config).items():
-        is_harmless = key.startswith("model.serving.") or (key in ("model.pretrained", "model.revision") and not now)
+        is_harmless = key.startswith("model.serving.") or (key in _MAY_BE_UNSET and not now)
         if key.startswith(_FIXED) and not is_harmless:
             raise ValueError(f"{key} is {now}, but {subject} has {before}. Set {key} to {before}, {NEW_FOLDER}")
-    if step > config.steps:
+
+
+def check_steps(done: int, steps: int, folder: Path) -> None:
+    if done > steps:
         raise ValueError(
-            f"steps is {config.steps}, but {subject} is at step {step}. Set steps to {step} or more, {NEW_FOLDER}"
+            f"steps is {steps}, but the checkpoint in {folder} is at step {done}. Set steps to {done} or more, "
+            f"{NEW_FOLDER}"
         )
 
 

@@ -77,19 +77,28 @@ class SavedStep:
                     del weight  # Before the next is read.
                 self._check(part, stack, checksum)
 
-    def check_matches(self, trainer: Trainer) -> None:
+    def check_matches(self, trainer: Trainer, is_own: bool = True) -> None:
         """A model's or an optimizer's code may have changed though the config has not."""
+        advice = NEW_FOLDER if is_own else "or to take the weights alone, export that run and set model.pretrained."
         always_trained = self.manifest.moments_since.keys() & trainer.moments_since.keys()
         stored = _variable_types(self._stored, self._places, always_trained)
         wanted = _variable_types(to_parts(trainer.abstract_state), trainer.pipe.places, always_trained)
         for name in stored | wanted:
             if (before := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
-                raise ValueError(f"{name} is {now}, but {before} in {self.path}. Undo that change, {NEW_FOLDER}")
+                raise ValueError(f"{name} is {now}, but {before} in {self.path}. Undo that change, {advice}")
 
     def restore(self, trainer: Trainer) -> TrainState:
         """The state in the trainer's layout. A weight that was frozen starts as under a fresh optimizer."""
         parts = self._restore_parts(to_parts(trainer.abstract_state), members_of(trainer.pipe.places))
         return _fresh_except(self.manifest.moments_since, from_parts(parts, trainer.abstract_state), trainer)
+
+    def restore_model(self, trainer: Trainer) -> TrainState:
+        """The same with no optimizer state, none of which is read."""
+        wanted = to_parts(abstract := trainer.abstract_state._replace(optimizer=None))
+        stored = {part: stacks for part, stacks in self._stored.items() if part in MODEL_PARTS}
+        if _variable_types(stored, self._places, ()) != _variable_types(wanted, trainer.pipe.places, ()):
+            raise ValueError(f"The model's variables are not those in {self.path}. Undo the change to its code.")
+        return from_parts(self._restore_parts(wanted, members_of(trainer.pipe.places)), abstract)
 
     def _restore_parts(self, wanted: Parts, members: Mapping[str, Mapping[str, Place]]) -> Parts:
         def is_same(part: str, stack: str) -> bool:

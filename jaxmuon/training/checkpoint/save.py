@@ -1,7 +1,7 @@
 """Writes the stacks as they are held, with Orbax."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
 from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
-from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, Manifest
+from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, Manifest, Origin
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.stored_stack import CHUNK_BYTES
 from jaxmuon.training.health import GoodStep
@@ -26,8 +26,11 @@ from jaxmuon.training.step import Trainer
 class Saver:
     """Writes checkpoints in the background, and drops old ones once a new one is whole."""
 
-    def __init__(self, folder: Path, trainer: Trainer) -> None:
-        self._folder, self._trainer = folder, trainer
+    def __init__(
+        self, folder: Path, trainer: Trainer, origin: Origin | None = None, milestones: Sequence[int] = ()
+    ) -> None:
+        self._folder, self._trainer, self._milestones = folder, trainer, {*milestones}
+        self._origin = origin._asdict() if origin and origin.checkpoint else None
         self._pending: Future[None] | None = None
         self._background = ThreadPoolExecutor(1)
         if is_main_process():
@@ -53,9 +56,12 @@ class Saver:
         ruined: bool = False,
         loss: float | None = None,
         last_good: GoodStep | None = None,
+        is_milestone: bool = False,
     ) -> None:
-        """A `ruined` state pushes out no checkpoint, and no state pushes out the `last_good` one."""
+        """A `ruined` state pushes out no checkpoint, and no state pushes out the `last_good` one or a milestone."""
         self.wait()
+        if is_milestone:
+            self._milestones.add(step)
         trainer, parts = self._trainer, to_parts(state)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -68,6 +74,8 @@ class Saver:
             ruined=ruined,
             loss=None if ruined else loss,
             last_good=last_good._asdict() if last_good else None,
+            origin=self._origin,
+            milestones=sorted(self._milestones),
         )
         with self._saving(step):
             if is_main_process():
@@ -114,7 +122,7 @@ class Saver:
             raise OSError("What was written does not open.") from None
         storage.marker(self._folder, step).unlink()
         if not manifest.ruined:
-            spare = good.step if (good := manifest.good_step) else None
+            spare = [*manifest.milestones, good.step] if (good := manifest.good_step) else manifest.milestones
             storage.drop_all_but_latest(self._folder, self._trainer.config.checkpoint.keep, spare)
 
     @contextlib.contextmanager

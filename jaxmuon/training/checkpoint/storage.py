@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from orbax.checkpoint import multihost
@@ -61,10 +61,10 @@ def remove_unfinished(folder: Path) -> None:
         marked.unlink()
 
 
-def drop_all_but_latest(folder: Path, keep: int, spare: int | None = None) -> None:
+def drop_all_but_latest(folder: Path, keep: int, spare: Collection[int] = ()) -> None:
     """One that is being read is left for the next time."""
     for step, path in sorted(saved_steps(folder).items())[:-keep]:
-        if step == spare:
+        if step in spare:
             continue
         if path.is_symlink():  # What it leads to is another run's.
             path.unlink()

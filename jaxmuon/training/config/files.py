@@ -16,8 +16,8 @@ from jaxmuon.models.family import family_of
 from jaxmuon.models.hf import pretrained_config
 from jaxmuon.training.config.errors import explain
 from jaxmuon.training.config.renames import with_current_keys
-from jaxmuon.training.config.saved import resumed_settings, where_it_now_is
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.saved import resumed_settings, run_and_step, where_it_now_is
+from jaxmuon.training.config.settings import BUDGETS, Config
 from jaxmuon.training.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -28,7 +28,9 @@ _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the recipes inside the package, and a checkout beside it.
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 # As YAML, a name such as 2024 or "draft #2" would change.
-_NAME_KEYS = ("output_dir", "data.path", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
+_NAME_KEYS = ("output_dir", "init_from", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
+# What recipes have gained since they were released, and its default, which a run from before keeps.
+_GAINED = {"mtp_input": "before_norm"}
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -46,20 +48,30 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, Any]:
     """What `load_config` checks."""
-    changes: dict[str, Any] = {}
-    for override in overrides:
-        _set_override(changes, override)
+    changes = read_overrides(overrides)
     if isinstance(source, Mapping):
         defaults, layers = {}, _with_bases(dict(source), Path("the config"), [])
     else:
         defaults, layers = {"output_dir": f"runs/{Path(source).stem}"}, _read_with_bases(os.fspath(source), Path(), [])
-    layers.append(_Layer(with_current_keys(changes), is_recipe=False))
-    resumed = resumed_settings((defaults | _flatten(layers)).get("output_dir"))
+    layers.append(_Layer(changes, is_recipe=False))
+    asked = defaults | _flatten(layers)
+    resumed = resumed_settings(asked.get("output_dir"))
+    if isinstance(parent := asked.get("init_from"), str):
+        resumed = resumed or resumed_settings(str(run_and_step(parent)[0]))
+        layers = _with_model_of(resumed, layers)
     settings = defaults | _flatten([_as_begun(layer, resumed) for layer in layers])
     if (pretrained := _section(settings, "model").get("pretrained")) and isinstance(pretrained, str):
         refuse_url("model.pretrained", pretrained)
         settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
     return settings
+
+
+def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """As nested settings."""
+    changes: dict[str, Any] = {}
+    for override in overrides:
+        _set_override(changes, override)
+    return with_current_keys(changes)
 
 
 def validated(kind: type[Model], settings: dict[str, Any]) -> Model:
@@ -88,11 +100,27 @@ def _model_keys(settings: dict[str, Any]) -> list[str]:
 
 
 def _as_begun(layer: _Layer, resumed: dict[str, Any]) -> _Layer:
-    """A recipe gained `loss.mtp_input` after it was released, and that must not change a run that is under way."""
-    if not (layer.is_recipe and resumed and "mtp_input" in _section(layer.settings, "loss")):
+    """A change to a recipe must not change a run that is under way, or its branches."""
+    gained = _GAINED.keys() & _section(layer.settings, "loss").keys()
+    if not (layer.is_recipe and resumed and gained):
         return layer
-    before = _section(resumed, "loss").get("mtp_input", "before_norm")
-    return layer._replace(settings=_merge(layer.settings, {"loss": {"mtp_input": before}}))
+    before = {key: _section(resumed, "loss").get(key, _GAINED[key]) for key in gained}
+    return layer._replace(settings=_merge(layer.settings, {"loss": before}))
+
+
+def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
+    """A run's model and tokenizer take the place of a recipe's. What the user's own files say of them still applies."""
+    if not run:
+        return layers
+    inherited = {"model": _section(run, "model"), "data": {"tokenizer": _section(run, "data").get("tokenizer")}}
+    stripped = [
+        _Layer(_without_model(layer.settings), is_recipe=True) if layer.is_recipe else layer for layer in layers
+    ]
+    return [_Layer(inherited, is_recipe=False), *stripped]
+
+
+def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
+    return _without({key: value for key, value in settings.items() if key != "model"}, "data", ["tokenizer"])
 
 
 def _pretrained_model(asked: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
@@ -153,17 +181,20 @@ def _set_override(settings: dict[str, Any], override: str) -> None:
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
         settings = settings[section]
-    is_several = key == "data.path" and text[:1] + text[-1:] in ("[]", "{}")
-    is_name = key in _NAME_KEYS and text != "null" and not is_several
+    is_path = key == "data.path" or key.startswith("eval.data.")
+    is_several = is_path and text[:1] + text[-1:] in ("[]", "{}")
+    is_name = (is_path or key in _NAME_KEYS) and text != "null" and not is_several
     value = text if is_name else parse_yaml(text, f"The value of {key}")
     settings[last] = value if is_several else _merge(settings.get(last), value)
 
 
 def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Merges, but without what the base says of a model or of sources that the changes replace."""
+    """Merges, but without what the base says of a model, a budget or sources that the changes replace."""
     new_model = _section(changes, "model")
     if new_model.get("pretrained"):
-        base = _without(_without(base, "model", _section(base, "model")), "data", ["tokenizer"])
+        base = _without_model(base)
+    if any(changes.get(budget) is not None for budget in BUDGETS):
+        base = {key: value for key, value in base.items() if key not in BUDGETS}
     if "model_type" in new_model:
         with contextlib.suppress(ValueError):  # An unknown family is reported with the other mistakes.
             before, now = family_of(_section(base, "model")), family_of(new_model)

@@ -60,6 +60,7 @@ def plan_run(
         return plan
     kind, peak = find_target(target), estimate_peak(trainer)
     limit = target_limit(kind)
+    step_seconds = plan["flops_per_step"] / (_MFU * kind.peak_flops * plan["devices"])
     plan |= {
         "target": target,
         "kernels": kernel_names(trainer),
@@ -67,7 +68,8 @@ def plan_run(
         "limit_bytes": limit.bytes,
         "fits": (plan["compiled"]["total"] if compile else peak) <= limit.bytes,
         "assumed_mfu": _MFU,
-        "run_seconds": plan["steps"] * plan["flops_per_step"] / (_MFU * kind.peak_flops * plan["devices"]),
+        "step_seconds": step_seconds,
+        "run_seconds": plan["steps"] and plan["steps"] * step_seconds,
     }
     if devices:
         proposals = LayoutSearch(config, kind, limit.bytes).best(devices, _PROPOSALS)
@@ -109,7 +111,7 @@ def _on_any_device(trainer: Trainer) -> dict[str, Any]:
         "idle_fraction": trainer.pipe.idle_fraction,
         "layers_per_stage": [model.chunks[stage::stages] for stage in range(stages)],
         "bytes_per_device": bytes_per_device(trainer),
-        "steps": config.steps,
+        "steps": config.total_steps,
         "tokens_per_step": tokens,
         "flops_per_step": tokens * model.flops_per_token,
         "traffic_bytes": CostModel(trainer).traffic(Layout.of(config), config.batch.size),

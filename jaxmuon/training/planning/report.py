@@ -27,18 +27,20 @@ def describe_plan(plan: dict[str, Any]) -> str:
 
 def _overview(plan: dict[str, Any]) -> list[str]:
     steps, flops = plan["steps"], plan["flops_per_step"]
+    each = f"of {plan['tokens_per_step']:,} tokens and {flops:.2e} FLOPs"
+    work = f"{steps:,} steps {each}: {steps * flops:.2e}" if steps else f"steps {each}, as many as the epochs take"
     lines = [
         f"Parameters  {plan['parameters']:,}, of which a token uses {plan['active_parameters']:,}",
         f"Devices     {plan['devices']}: {' '.join(MeshConfig(**plan['mesh']).as_overrides())}",
         f"Idle        {plan['idle_fraction']:.1%} at {plan['microbatches']} microbatches, with free communication",
-        f"Work        {steps:,} steps of {plan['tokens_per_step']:,} tokens and {flops:.2e} FLOPs: {steps * flops:.2e}",
+        f"Work        {work}",
     ]
     if sent := [f"{describe_bytes(size)} on mesh.{axis}" for axis, size in plan["traffic_bytes"].items() if size]:
         lines.append(f"Traffic     {', '.join(sent)}, from each device in a step")
     lines.append(f"Checkpoint  {describe_bytes(plan['checkpoint_bytes'])}")
     if "target" in plan:
-        step, run = _duration(plan["run_seconds"] / steps), _duration(plan["run_seconds"])
-        lines.append(f"Time        {run}, or {step} a step, if the MFU is {plan['assumed_mfu']:.0%}")
+        step, run = _duration(plan["step_seconds"]), f"{_duration(plan['run_seconds'])}, or " if steps else ""
+        lines.append(f"Time        {run}{step} a step, if the MFU is {plan['assumed_mfu']:.0%}")
         lines.append(f"Kernels     {', '.join(plan['kernels']) or 'none'}, on {plan['target']}")
     return lines
 

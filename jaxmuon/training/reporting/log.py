@@ -32,12 +32,12 @@ class _Console(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_to_console() -> Iterator[None]:
+def logging_to_console(to_stderr: bool = False) -> Iterator[None]:
     """Shows the messages, unless the caller has given the logger a level or a handler of their own."""
     if log.handlers or log.level != logging.NOTSET:
         yield
         return
-    log.addHandler(handler := _Console())
+    log.addHandler(handler := logging.StreamHandler() if to_stderr else _Console())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

@@ -1,0 +1,155 @@
+"""`jaxmuon eval`: a model's next-token loss on all of `data.path`."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxmuon.data import BYTES, READER, Source, held_out_batches
+from jaxmuon.models.hf import PretrainedWeights
+from jaxmuon.training.agreement import check_same, check_same_settings, failing_together
+from jaxmuon.training.checkpoint.finding import find_run, held_checkpoint
+from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checks import with_checked_kernels
+from jaxmuon.training.config.files import read_overrides, read_settings, revised
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.data_sources import (
+    choose_tokenizer,
+    count_too_long,
+    describe_too_long,
+    find_sources,
+    open_source,
+)
+from jaxmuon.training.dataset import reader_of
+from jaxmuon.training.folder import RunFolder, files_in
+from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, own_rows
+from jaxmuon.training.reporting.log import log, logging_to_console
+from jaxmuon.training.reporting.progress import counting
+from jaxmuon.training.state import TrainState
+from jaxmuon.training.step import Trainer
+from jaxmuon.training.weights import pretrained_stacks
+
+Score = dict[str, Any]
+
+_KEYS = ("data", "batch", "mesh", "dtype", "kernels", "model.revision")
+_SEQ_LEN = 1024  # For a Hugging Face model, unless it has fewer positions.
+# A run's layout was for its cluster and its backward pass. Neither changes a loss.
+_ONE_DEVICE = {
+    "mesh": {"stage": 1, "data": 1, "tensor": 1, "expert": 1, "fsdp": False},
+    "pipeline": {"chunks_per_stage": 1},
+}
+
+
+@contextlib.contextmanager
+def open_scoring(
+    name: str, overrides: Sequence[str], step: int | None, join_processes: Callable[[Config], int | None]
+) -> Iterator[Callable[[], Score]]:
+    """Entering raises `ValueError` for a mistake, before anything compiles. It yields what does the work."""
+    changes = _read_changes(overrides)
+    folder, step = find_run(name, step)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to_console(to_stderr=True))
+        saved = stack.enter_context(held_checkpoint(folder, step)) if folder else None
+        config = _config(_run_settings(saved, changes) if saved else _pretrained_settings(name, changes), changes)
+        devices_for(config, processes := join_processes(config))
+        check_same_settings(config)
+        with failing_together():
+            mesh = build_mesh(config, processes)
+            trainer = Trainer(config := for_devices(config, mesh.size), mesh)
+            weights = saved or PretrainedWeights(name, config.model)
+            tokenizer = None if "tokenizer" in changes.get("data", {}) else _own_tokenizer(folder)
+            reader = reader_of(saved.manifest) if saved and config.data.format == "text" else READER
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
+            sources = _open_sources(config, tokenizer, reader, cache, is_known=not folder or bool(tokenizer))
+        check_same({f"The samples of {x}": len(source) for x, source in sources.items()}, "Give each the same files.")
+        yield lambda: _score(trainer, weights, sources) | ({"step": saved.step} if saved else {})
+
+
+def describe_score(score: Score) -> str:
+    def line(own: Score) -> str:
+        perplexity = math.exp(own["loss"]) if own["loss"] < 700 else math.inf
+        return f"{own['loss']:.4f} nats over {own['tokens']:,} tokens, a perplexity of {perplexity:,.2f}"
+
+    several = score["sources"] if len(score["sources"]) > 1 else {}
+    at = f", at step {score['step']}" if "step" in score else ""
+    return "\n".join([*(f"{name}: {line(own)}" for name, own in several.items()), f"Loss {line(score)}{at}."])
+
+
+def _read_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    for key in (override.partition("=")[0] for override in overrides if "=" in override):
+        if key not in _KEYS and key.partition(".")[0] not in _KEYS:
+            raise ValueError(f"{key} is not a setting of eval. It takes those of {', '.join(_KEYS)}.")
+    return read_overrides(overrides)
+
+
+def _run_settings(saved: SavedStep, changes: dict[str, Any]) -> dict[str, Any]:
+    if "model" in changes:
+        raise ValueError("model.revision is for a model on the hub. Choose among a run's checkpoints with --step.")
+    config = saved.manifest.stored_config()
+    rows = config.batch.size // (config.batch.microbatches * config.mesh.replicas)
+    # The optimizer is never built on the devices, and its settings for a weight may not suit another layout.
+    own = {"batch": {"size": rows, "microbatches": 1}, "optimizer": {"learning_rate": 0}}
+    return config.model_dump() | own | _ONE_DEVICE
+
+
+def _pretrained_settings(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(changes.get("data"), dict) or not changes["data"].get("path"):
+        raise ValueError("data.path is not set. Name what to score, as in data.path=test.txt.")
+    model = {"pretrained": name} | changes.pop("model", {})
+    settings = read_settings({"model": model, "output_dir": None}, [])
+    seq_len = min(settings["model"].get("max_position_embeddings") or _SEQ_LEN, _SEQ_LEN)
+    unused = {"output_dir": "unused", "steps": 1, "optimizer": {"learning_rate": 0}}
+    return settings | unused | {"data": {"seq_len": seq_len}, "batch": {"size": 1}}
+
+
+def _config(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
+    """Unless `batch.size` is given, each replica and microbatch gets as many rows as one had."""
+    if isinstance(batch := changes.get("batch", {}), dict) and "size" not in batch:
+        mesh = changes.get("mesh")
+        counts = mesh.get("data") if isinstance(mesh, dict) else 1, batch.get("microbatches")
+        size = settings["batch"]["size"] * math.prod(count for count in counts if type(count) is int and count > 0)
+        changes = changes | {"batch": batch | {"size": size}}
+    return revised(settings, changes)
+
+
+def _own_tokenizer(folder: RunFolder | None) -> Path | None:
+    return folder.tokenizer if folder and files_in(folder.tokenizer) else None
+
+
+def _open_sources(config: Config, stored: Path | None, reader: int, cache: Path, is_known: bool) -> dict[str, Source]:
+    """`is_known` is false for a run on ready-made tokens, whose tokenizer must not be guessed."""
+    found = find_sources(config.data, reader)
+    is_bytes = (config.data.tokenizer or config.model.pretrained or BYTES) == BYTES
+    tokenizer = None
+    if is_known or config.data.tokenizer:
+        tokenizer = choose_tokenizer(config, found, None if is_bytes else stored, reader)
+    sources = {}
+    for own in found:
+        opened = open_source(own, tokenizer, config, cache, reader)
+        sources[own.name] = source = opened.whole(config.data)
+        log.info(f"Data     {opened.describe([source])}")
+        if warning := describe_too_long(own.name, source):
+            log.warning(f"Note     {warning}")
+    return sources
+
+
+def _score(trainer: Trainer, weights: SavedStep | PretrainedWeights, sources: dict[str, Source]) -> Score:
+    trainer = with_checked_kernels(trainer)
+    if isinstance(weights, SavedStep):
+        state = weights.restore_model(trainer)
+    else:
+        params, model_state = pretrained_stacks(trainer.pipe, weights)
+        state = TrainState(params, model_state, None)
+    size, rows, scores = trainer.config.batch.size, own_rows(trainer.abstract_batch), {}
+    for name, source in sources.items():
+        batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")
+        loss = trainer.weighted_loss(state, batches)
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"The loss on {name} is {loss}. The model's weights may be ruined.")
+        scores[name] = {"loss": loss, "tokens": sum(map(source.target_count, range(len(source))))}
+    tokens = sum(own["tokens"] for own in scores.values())
+    loss = sum(own["loss"] * own["tokens"] for own in scores.values()) / tokens
+    too_long = {"too_long": sum(map(count_too_long, sources.values()))} if trainer.config.data.format == "chat" else {}
+    return {"loss": loss, "tokens": tokens, **too_long, "sources": scores}
