@@ -1,5 +1,6 @@
 """Streams the documents of a file of any kind, in fragments of bounded size."""
 
+import contextlib
 import gzip
 import io
 import re
@@ -39,20 +40,27 @@ def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField)
     A text file is one document. In any other kind, the `field` of each record is one.
     """
     if kind in ("parquet", "arrow"):
-        from jaxmuon.data.tables import arrow_texts, parquet_texts  # pyarrow takes a while, and most runs need none.
+        from jaxmuon.data.tables import table_texts  # pyarrow takes a while, and most runs need none.
 
-        for text in (parquet_texts if kind == "parquet" else arrow_texts)(path, file, field):
+        for text in table_texts(path, kind, file, field):
             yield from _split_text(text)
         return
+    with decoding_text(path, file) as decoded:
+        if kind == "text":
+            yield from _split_stream(_text_blocks(path, decoded))
+            return
+        delimiters = _DELIMITERS.get(kind)
+        for text in csv_texts(path, decoded, field, delimiters) if delimiters else json_texts(path, decoded, field):
+            yield from _split_text(text)
+
+
+@contextlib.contextmanager
+def decoding_text(path: Path, file: BinaryIO) -> Iterator[io.TextIOWrapper]:
+    """Unpacks and decodes a file as it is read, and closes it at the end."""
     try:
         # Bad bytes are let through, for `check_text` to find their line.
         with io.TextIOWrapper(_decompressed(path, file), "utf-8-sig", "surrogateescape") as decoded:
-            if kind == "text":
-                yield from _split_stream(_text_blocks(path, decoded))
-                return
-            delimiters = _DELIMITERS.get(kind)
-            for text in csv_texts(path, decoded, field, delimiters) if delimiters else json_texts(path, decoded, field):
-                yield from _split_text(text)
+            yield decoded
     except (OSError, EOFError, zlib.error) as error:
         if "requires too much memory" in str(error):
             raise ValueError(f"{path} has a window of over 128 MiB. Unpack it with `zstd -d --long=31`.") from None

@@ -1,27 +1,23 @@
 """Streams text files through a tokenizer into a Megatron pair."""
 
 import collections
-import sys
-import time
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from jaxmuon.data.documents import Fragment, read_fragments
 from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.megatron import write_pair
+from jaxmuon.data.progress import reading_with_progress
 from jaxmuon.data.records import TextField
 from jaxmuon.data.tokenizer import Ids, Tokenizer
 
 _BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
 _FRAGMENT_COST = 64  # In characters, so that a batch of tiny documents is bounded too.
-_FRAGMENTS_BETWEEN_UPDATES = 128
-_SECONDS_BETWEEN_LINES = 10
 
 
 class Counts(NamedTuple):
@@ -37,10 +33,8 @@ def prepare(files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, 
     for path, kind in files.items():
         if kind == "tokens":
             raise ValueError(f"{path} holds tokens already. Name text files alone.")
-    columns = "Tokenising", BarColumn(20), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    console, field = Console(stderr=True), TextField(text_key)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as progress:
-        fragments = _read_with_progress(files, field, progress)
+    field = TextField(text_key)
+    with reading_with_progress(files, functools.partial(read_fragments, field=field)) as fragments:
         encoded = _encode_in_background(fragments, tokenizer)
         documents, tokens = write_pair(prefix, _with_special_tokens(encoded, tokenizer), tokenizer.size)
     return Counts(documents, tokens, field.nulls)
@@ -49,32 +43,6 @@ def prepare(files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, 
 def describe_nulls(nulls: int) -> str:
     """The end of a line about a source."""
     return f"; skipped {nulls:,} whose text is null" if nulls else ""
-
-
-def _read_with_progress(files: Mapping[Path, FileKind], field: TextField, progress: Progress) -> Iterator[Fragment]:
-    """Moves the progress bar, or where there is no terminal to show it, prints a line now and then."""
-    sizes = [path.stat().st_size for path in files]
-    total, finished = sum(sizes), 0
-    task = progress.add_task("", total=total)
-    next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-    for (path, kind), size in zip(files.items(), sizes, strict=True):
-        with _open(path) as file:
-            for number, fragment in enumerate(read_fragments(path, kind, file, field)):
-                yield fragment
-                if number % _FRAGMENTS_BETWEEN_UPDATES or not file.seekable():
-                    continue
-                progress.update(task, completed=finished + file.tell())
-                if progress.disable and time.monotonic() >= next_line_at:
-                    print(f"Tokenising: {progress.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB", file=sys.stderr)
-                    next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-        finished += size
-
-
-def _open(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:  # `write_pair` would take it for a fault of its own files.
-        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Fragment, Ids]]:

@@ -64,21 +64,26 @@ def check_text(text: str, path: Path, first_line: int) -> None:
 
 
 def json_texts(path: Path, file: io.TextIOWrapper, field: TextField) -> Iterator[str]:
-    """Reads one array of objects if the file starts with a bracket, and else one object from each line."""
+    for where, record in json_records(path, file, _JSON):
+        yield _text_of_object(record, where, field)
+
+
+def json_records(path: Path, file: io.TextIOWrapper, decoder: json.JSONDecoder) -> Iterator[tuple[str, object]]:
+    """Each record, after where it is: those of one array if the file starts with a bracket, and else one a line."""
     number = 1
     while (first := file.read(1)).isspace():
         number += first == "\n"
     if first == "[":
-        yield from _array_texts(_JsonStream(path, file, number), field)
+        yield from _array_records(_JsonStream(path, file, number), decoder)
         return
     for line in _lines(path, file, number, first):
         if not line.isspace():
             where = f"{path}, line {number}"
             try:
-                record = _JSON.decode(line)
+                record = decoder.decode(line)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"{where} is not one whole JSON object, as in JSON Lines: {_reason(error)}.") from None
-            yield _text_of_object(record, where, field)
+            yield where, record
         number += 1
 
 
@@ -148,11 +153,11 @@ class _JsonStream:
             self._position += 1
         return is_next
 
-    def value(self, where: str) -> object:
+    def value(self, decoder: json.JSONDecoder, where: str) -> object:
         """A value that the buffer cuts short fails as a wrong one does, so it is tried again with more."""
         while True:
             try:
-                value, end = _JSON.raw_decode(self._buffer, self._position)
+                value, end = decoder.raw_decode(self._buffer, self._position)
             except (ValueError, RecursionError) as error:
                 is_too_long = len(self._buffer) - self._position >= MAX_RECORD
                 if is_too_long or not isinstance(error, json.JSONDecodeError) or not self._read_more():
@@ -175,7 +180,7 @@ class _JsonStream:
         return bool(block)
 
 
-def _array_texts(stream: _JsonStream, field: TextField) -> Iterator[str]:
+def _array_records(stream: _JsonStream, decoder: json.JSONDecoder) -> Iterator[tuple[str, object]]:
     """Reads what follows an array's opening bracket."""
     number = 0
     while not stream.take("]"):
@@ -186,7 +191,7 @@ def _array_texts(stream: _JsonStream, field: TextField) -> Iterator[str]:
         stream.peek()
         number += 1
         where = f"{stream.where}, record {number}"
-        yield _text_of_object(stream.value(where), where, field)
+        yield where, stream.value(decoder, where)
     if stream.peek():
         raise ValueError(f"{stream.where} has more after the end of the JSON array. Write one array, or JSON Lines.")
 

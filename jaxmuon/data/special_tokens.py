@@ -12,6 +12,7 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as written.
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GPT2_CLASSES = ("GPT2Tokenizer", "GPT2TokenizerFast")
 _END_OF_TEXT = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _SENTENCEPIECE = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # What transformers' classes assume where the files are silent, by the start of the class's name or of the model type.
@@ -56,6 +57,15 @@ def content_of(token: str | dict[str, Any] | None) -> str | None:
 
 def eos_token(files: Files) -> str | None:
     return content_of(_settings(files).get("eos_token"))
+
+
+def named_tokens(files: Files) -> dict[str, str]:
+    """The special tokens that have a name, such as `bos_token`, by which a chat template may refer to them."""
+    settings = _settings(files)
+    named = {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str | dict)}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    return {key: text for key, token in named.items() if (text := content_of(token))}
 
 
 def added_tokens(files: Files, spec: Mapping[str, Any]) -> list[AddedToken]:
@@ -104,10 +114,20 @@ def self_contained(files: Files, spec: Mapping[str, Any]) -> dict[str, bytes]:
     if class_name in ("LlamaTokenizer", "LlamaTokenizerFast") and spec.get("normalizer") == _EARLY_LLAMA_NORMALIZER:
         result[SPEC] = json.dumps({**spec, "normalizer": None, "pre_tokenizer": _metaspace(settings)}).encode()
     splitter = spec.get("pre_tokenizer") or {}
-    is_gpt2 = class_name in ("GPT2Tokenizer", "GPT2TokenizerFast") and splitter.get("type") == "ByteLevel"
+    is_gpt2 = class_name in _GPT2_CLASSES and splitter.get("type") == "ByteLevel"
     if is_gpt2 and settings.get("add_prefix_space") and not splitter.get("add_prefix_space"):
         result[SPEC] = json.dumps({**spec, "pre_tokenizer": splitter | {"add_prefix_space": True}}).encode()
     return result
+
+
+def as_its_class_splits(files: Files, spec: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers' GPT-2 class splits words in its own way, whatever `tokenizer.json` says, as SmolLM2's does."""
+    settings = json_object(files, SETTINGS)
+    if settings.get("tokenizer_class") not in _GPT2_CLASSES:
+        return spec
+    prefix_space = bool(settings.get("add_prefix_space"))
+    splitter = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": True}
+    return {**spec, "normalizer": None, "pre_tokenizer": splitter}
 
 
 def _metaspace(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import errno
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import huggingface_hub.constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
 
 from jaxmuon.data.files import refuse_url
 from jaxmuon.data.special_tokens import ADDED, GENERATION, MODEL_CONFIG, SETTINGS, SPEC, SPECIALS
@@ -17,6 +19,13 @@ _CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat
 _VOCABULARIES = ("tokenizer.model*", "spiece.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken")
 _OTHERS = ("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenization_*.py")
 _PATTERNS = (*_CONFIGS, *_CHAT_TEMPLATES, *_VOCABULARIES, *_OTHERS)
+
+
+class _HiddenBar(tqdm):
+    """The hub's bars show for cached files too, and a tokenizer's few megabytes need none."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def locate_tokenizer(name: str, revision: str | None) -> Path:
@@ -41,7 +50,11 @@ def read_tokenizer_files(path: Path) -> dict[str, bytes]:
 
 def _download(name: str, revision: str | None) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(_PATTERNS)))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(_PATTERNS), tqdm_class=_HiddenBar
+            )
+        )
     except (OSError, ValueError) as error:
         raise _explained(error, name) from None
 

@@ -1,0 +1,156 @@
+"""A model's chat template: messages to the text and the tokens that transformers' `apply_chat_template` gives."""
+
+import contextlib
+import datetime
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxmuon.data.documents import Fragment
+from jaxmuon.data.special_tokens import (
+    SETTINGS,
+    SPEC,
+    Files,
+    added_tokens,
+    as_its_class_splits,
+    json_object,
+    named_tokens,
+)
+from jaxmuon.data.tokenizer import FileTokenizer, Ids, Tokenizer
+
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
+
+# Stands in for a message's text, to see where a template puts it. No filter changes lower-case letters and digits.
+MARKER = "zq7marker7qz"
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_TEMPLATE_FILE = re.compile(r"chat_template\.jinja|additional_chat_templates/(.+)\.jinja")
+_QUESTION = {"role": "user", "content": "?"}
+_REPLY = {"role": "assistant", "content": MARKER}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+_RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": _CALL["id"]}
+
+
+class TemplateFailure(ValueError):
+    """A template has refused some messages, or failed on them."""
+
+
+class ChatTemplate:
+    """The chat template that comes with a tokenizer.
+
+    Args:
+        tokenizer: Its files hold the template.
+        today: The date for a template that prints it. By default it is today's.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
+        from jaxmuon.data.template_sandbox import compile_template  # Only chats need jinja2.
+
+        files, today = tokenizer.files, today or datetime.date.today()
+        sources = find_templates(files)
+        self._templates = {name: compile_template(source, today) for name, source in sources.items()}
+        self._variables = named_tokens(files)
+        spec = as_its_class_splits(files, json_object(files, SPEC))
+        self._tokenizer = FileTokenizer(files, spec, added_tokens(files, spec), eos=None)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> Ids:
+        """The tokens after which the model writes its reply to `messages`."""
+        return self.encode([self.render(messages, tools, add_generation_prompt=True)])[0]
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools = None, *, add_generation_prompt: bool = False, **variables: Any
+    ) -> str:
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise TemplateFailure("The tokenizer's only chat template is for chats with tools.")
+        try:
+            return self._templates[name].render(
+                self._variables | variables,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise TemplateFailure(f"The chat template fails on these messages: {reason:.300}") from None
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The tokens of rendered texts. Nothing is put round them, since a template writes its own special tokens."""
+        return self._tokenizer.encode([Fragment("", text, is_last=True) for text in texts])
+
+    @functools.cached_property
+    def token_widths(self) -> Int[np.ndarray, " vocab"]:
+        """The length of each token's spelling in the vocabulary. However a text is split, these have the same sum."""
+        vocabulary = self._tokenizer.vocabulary()
+        widths = np.zeros(self._tokenizer.size, np.int64)
+        widths[list(vocabulary.values())] = list(map(len, vocabulary))
+        return widths
+
+    @functools.cached_property
+    def end_of_turn(self) -> tuple[int, ...]:
+        """The special tokens at which a reply ends. There are none if the template marks its turns with plain text."""
+        endings = [self._closing] if self._closing else self.next_turn_openings.values()
+        return tuple(dict.fromkeys(int(ids[-1]) for ids in self.encode(list(endings))))
+
+    @functools.cached_property
+    def next_turn_openings(self) -> dict[str, str]:
+        """The text that opens a turn of `user` and of `tool`, up to its special token, if only that can end a reply.
+
+        GLM has no token that closes a turn: the model stops by writing the `<|user|>` of the next.
+        """
+        if self._closing:
+            return {}
+        openings = {"user": self._after_reply(_QUESTION), "tool": self._after_reply(_RESULT)}
+        return {role: text for role, text in openings.items() if text}
+
+    @functools.cached_property
+    def _closing(self) -> str:
+        """What follows a reply that ends a chat, up to its first special token."""
+        return self._after_reply()
+
+    def _after_reply(self, *later: Message) -> str:
+        """The text from the end of a reply to the end of the next special token, or "" if none comes in time."""
+        after = ""
+        with contextlib.suppress(TemplateFailure):  # Many templates know no tools.
+            after = self.render([_QUESTION, _REPLY, *later]).partition(MARKER)[2]
+        if later:
+            after = after.partition(later[0]["content"])[0]
+        # Gemma has runs of spaces and of newlines among its added tokens.
+        ends = [(after.find(text), -len(text)) for text in self._tokenizer.added if text.strip() and text in after]
+        if not ends:
+            return ""
+        start, negative_length = min(ends)
+        return after[: start - negative_length]
+
+
+def find_templates(files: Files) -> dict[str, str]:
+    """The templates `default` and `tool_use`, where they exist. Files of their own go before the tokenizer's config."""
+    try:
+        sources = {
+            match[1] or "default": content.decode()
+            for name, content in files.items()
+            if (match := _TEMPLATE_FILE.fullmatch(name))
+        }
+        if not sources and (listed := json_object(files, SETTINGS).get("chat_template")):
+            if isinstance(listed, list):
+                listed = {entry["name"]: entry["template"] for entry in listed}
+            sources = listed if isinstance(listed, dict) else {"default": listed}
+        sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
+        if not all(isinstance(source, str) for source in sources.values()):
+            raise TypeError
+    except (UnicodeError, KeyError, TypeError):
+        raise ValueError(
+            "The tokenizer's chat template is neither UTF-8 text nor a list of objects with a `name` and a `template`."
+        ) from None
+    if not sources:
+        raise ValueError(
+            "The tokenizer has no default chat template. Name one that has with data.tokenizer, such as that of the "
+            "model's instruction-tuned release, or put a chat_template.jinja beside its tokenizer.json."
+        )
+    return sources

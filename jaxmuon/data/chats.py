@@ -1,0 +1,196 @@
+"""One source of chats: tokenised once into a cache, with a loss mask, and read from there in any order.
+
+The cache has a Megatron pair whose numbers are twice each token, plus one if it is trained, so that tokens and mask
+cannot fall out of step. An `.npz` beside it describes the sequences. That is written last, and marks the pair as whole.
+"""
+
+import array
+import collections
+import datetime
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxmuon.data.chat_masks import Mask, encode_transcripts
+from jaxmuon.data.chat_records import Chat, read_chats
+from jaxmuon.data.chat_template import ChatTemplate, find_templates
+from jaxmuon.data.chat_turns import Remark, Transcript, TurnFinder
+from jaxmuon.data.corpus import Corpus, Fingerprint
+from jaxmuon.data.kinds import FileKind
+from jaxmuon.data.megatron import write_pair
+from jaxmuon.data.progress import reading_with_progress
+from jaxmuon.data.tokenizer import Ids, Tokenizer
+
+_RULES = 1  # The version of the rules by which chats become tokens and masks. A change to them needs new cache names.
+_BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
+_TRANSCRIPT_COST = 256  # In characters, so that a batch of tiny chats is bounded too.
+
+
+class Chats:
+    """The sequences of a source of chats. A chat gives one, or several if its template rewrites earlier turns.
+
+    Attributes:
+        lengths: Each sequence's tokens, up to and including its last trained one.
+        chat_numbers: Which chat each sequence is from, rising from 0 without gaps.
+        stems: The names of its files in the cache, without their suffixes.
+        notes: The end of a line about the source.
+    """
+
+    def __init__(self, prefix: Path, vocab_size: int, stems: set[str]) -> None:
+        with np.load(prefix.with_suffix(".npz")) as summary:
+            self.lengths: Int[np.ndarray, " sequences"] = summary["lengths"]
+            self.chat_numbers: Int[np.ndarray, " sequences"] = summary["chat_numbers"]
+            self.notes, largest = str(summary["notes"]), int(summary["largest_token"])
+        if largest >= vocab_size:
+            raise ValueError(
+                f"The chats have the token {largest}, outside the vocabulary: model.vocab_size is {vocab_size}. "
+                "Is data.tokenizer another model's?"
+            )
+        self.stems = stems
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        self._stream = Corpus([prefix.with_suffix(".idx")], 2 * vocab_size)
+
+    def read(self, n: int) -> tuple[Ids, Mask]:
+        """The tokens of sequence `n`, and for each whether the model is trained to predict it."""
+        start = int(self._starts[n])
+        numbers = self._stream.read(start, start + int(self.lengths[n]))
+        return numbers >> 1, (numbers & 1).astype(bool)
+
+    def fingerprint(self) -> Fingerprint:
+        """Identifies the tokens, the mask and the boundaries. Only trained tokens are counted."""
+        stream = self._stream.fingerprint()
+        digest = hashlib.sha256(stream.digest.encode())
+        for numbers in (self.lengths, self.chat_numbers):
+            digest.update(numbers.astype("<i8").data)
+        return Fingerprint(digest.hexdigest(), stream.counts[1::2])
+
+
+def open_chats(files: Mapping[Path, FileKind], tokenizer: Tokenizer, cache: Path, vocab_size: int) -> Chats:
+    """Tokenises the chats in `files`, unless the folder `cache` has them already."""
+    sources = find_templates(tokenizer.files).values()
+    stem = _cache_key(files, tokenizer)
+    stems, today = {stem}, None
+    if any("strftime_now" in source for source in sources):
+        today = _first_date(cache / f"{stem}.date")
+        stem = hashlib.sha256(f"{stem} {today}".encode()).hexdigest()[:32]
+        stems.add(stem)
+    prefix = cache / stem
+    if not all(prefix.with_suffix(suffix).exists() for suffix in (".bin", ".idx", ".npz")):
+        _write_chats(files, tokenizer, today, prefix)
+    return Chats(prefix, vocab_size, stems)
+
+
+def _cache_key(files: Mapping[Path, FileKind], tokenizer: Tokenizer) -> str:
+    """A hash of everything that the tokens depend on, but for the date."""
+    digest = hashlib.sha256(f"chats {_RULES}".encode())
+    for name, content in sorted(tokenizer.files.items()):
+        digest.update(name.encode() + hashlib.sha256(content).digest())
+    for path, kind in files.items():
+        if not path.is_file():
+            raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save the chats in one.")
+        with path.open("rb") as file:
+            digest.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]
+
+
+def _first_date(record: Path) -> datetime.date:
+    """The day on which these chats were first opened, so that a run that resumes on another has the same data."""
+    if epoch := os.environ.get("SOURCE_DATE_EPOCH"):  # The convention of reproducible builds.
+        if not epoch.isdecimal():
+            raise ValueError(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, but is {epoch!r}.")
+        today = datetime.datetime.fromtimestamp(int(epoch), datetime.UTC).date()
+    elif record.exists():
+        return datetime.date.fromisoformat(record.read_text())
+    else:
+        today = datetime.date.today()
+    _write_whole(record, today.isoformat().encode())
+    return today
+
+
+def _write_chats(
+    files: Mapping[Path, FileKind], tokenizer: Tokenizer, today: datetime.date | None, prefix: Path
+) -> None:
+    template, remarks = ChatTemplate(tokenizer, today), collections.Counter[Remark]()
+    lengths, chat_numbers, largest = array.array("q"), array.array("q"), 0
+
+    def numbered_sequences(chats: Iterable[Chat]) -> Iterator[tuple[Ids, bool]]:
+        nonlocal largest
+        for batch in _batches(_transcripts(chats, template, remarks)):
+            encoded = encode_transcripts(template, [transcript for _, _, transcript in batch])
+            for (number, where, _), (ids, trained) in zip(batch, encoded, strict=True):
+                if not trained.any():
+                    raise ValueError(f"{where}: The chat template gives an assistant turn no token to train.")
+                length = int(np.flatnonzero(trained)[-1]) + 1
+                lengths.append(length)
+                chat_numbers.append(number)
+                largest = max(largest, int(ids[:length].max()))
+                yield 2 * ids[:length] + trained[:length], True
+        if not lengths:
+            others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+            raise ValueError(f"No chat in {next(iter(files))}{others} has an assistant turn to train{_notes(remarks)}.")
+
+    for suffix in (".npz", ".bin"):
+        prefix.with_suffix(suffix).unlink(missing_ok=True)
+    with reading_with_progress(files, read_chats) as chats:
+        write_pair(prefix, numbered_sequences(chats), 2 * tokenizer.size)
+    notes = _notes(remarks) + (f"; dated {today}" if today else "")
+    if not template.end_of_turn:
+        notes += "; the template ends a turn with no special token, so the model learns none to stop at"
+    summary = io.BytesIO()
+    np.savez(summary, lengths=lengths, chat_numbers=chat_numbers, largest_token=largest, notes=notes)
+    _write_whole(prefix.with_suffix(".npz"), summary.getvalue())
+
+
+def _transcripts(
+    chats: Iterable[Chat], template: ChatTemplate, remarks: collections.Counter[Remark]
+) -> Iterator[tuple[int, str, Transcript]]:
+    """Each transcript, after the number of its chat among those that have any, and where that is."""
+    finder, number = TurnFinder(template, remarks), 0
+    for where, messages, tools in chats:
+        if messages is None:
+            remarks[Remark.NULL] += 1
+            continue
+        try:
+            transcripts = finder.transcripts(messages, tools)
+            for transcript in transcripts:
+                transcript.text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{where} has half of a character, {error.object[error.start]!r}.") from None
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        yield from ((number, where, transcript) for transcript in transcripts)
+        number += bool(transcripts)
+
+
+def _batches(items: Iterable[tuple[int, str, Transcript]]) -> Iterator[list[tuple[int, str, Transcript]]]:
+    batch, size = [], 0
+    for number, where, transcript in items:
+        batch.append((number, where, transcript))
+        size += sum(map(sum, transcript.spans)) + _TRANSCRIPT_COST
+        if size >= _BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _notes(remarks: collections.Counter[Remark]) -> str:
+    return "".join("; " + remark.value.format(f"{remarks[remark]:,}") for remark in Remark if remarks[remark])
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """A stop at any point leaves the file complete or absent."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:  # A failed write names no file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
