@@ -1,7 +1,7 @@
 """The next token's logits from a built-in decoder, through a key-value cache.
 
-Each block is a program of its own, which like blocks share. So compiling takes no longer for a deep model, and it is
-cheap to let the cache grow with the text. Lengths are rounded up to powers of two, so that few programs are needed.
+A group of a few blocks is one program, which like groups share. So compiling takes no longer for a deep model, and it
+is cheap to let the cache grow with the text. Lengths are rounded up to powers of two, so that few programs are needed.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 from jaxmuon.models.batch import Tokens
 from jaxmuon.models.decoder.model import Block, Decoder
 from jaxmuon.models.generation.sampling import NextLogits
-from jaxmuon.models.layers.cache import LayerCache, with_capacity
+from jaxmuon.models.layers.cache import Arrays, LayerCache, with_capacity
 from jaxmuon.models.layers.factory import Hidden
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, logits
@@ -28,17 +28,19 @@ Position = Int[Array, ""]
 SHORTEST_BUCKET = 16
 PREFILL_CHUNK = 256  # A longer prompt goes in by chunks, which bounds the memory of its attention logits.
 SMALLEST_CACHE = 256
+LARGEST_GROUP = 8  # Each program costs a call for every token, and each block in it costs time to compile.
 
 
 class CachedDecoder:
-    """Maps sequences to the logits of their next tokens. Each call's sequences must continue those of the last."""
+    """Maps sequences to the logits of their next tokens. Each call's sequences are the last's and one token more."""
 
     def __init__(self, model: Decoder) -> None:
         self.vocab_size, self._rope = model.embed.vocab, model.layers[0].self_attn.rope
         self._embed = _bind(_embed, model.embed)
-        self._blocks = [_bind(_run_block, block, donate="arrays", static="capacity") for block in model.layers]
+        groups = _equal_groups(list(model.layers))
+        self._groups = [_bind(_run_blocks, blocks, donate="caches", static="capacity") for blocks in groups]
         self._score = _bind(_score, (model.norm, model.output))
-        self._caches: list[dict[str, Array]] = [{} for _ in model.layers]
+        self._caches: list[list[Arrays]] = [[{} for _ in blocks] for blocks in groups]
         self._capacity = self._cached = 0
 
     def __call__(self, sequences: Sequences) -> NextLogits:
@@ -48,21 +50,23 @@ class CachedDecoder:
         chunk = 1 if length - first == 1 else min(bucket(length - first), PREFILL_CHUNK)
         # No real token sees the padding, and later ones overwrite it.
         padded = np.pad(sequences[:, first:], [(0, 0), (0, (first - length) % chunk)])
-        for offset in range(0, padded.shape[1], chunk):
-            hidden = self._extend(padded[:, offset : offset + chunk], first + offset, length)
+        *earlier, last = range(0, padded.shape[1], chunk)
+        for offset in earlier:
+            self._extend(padded[:, offset : offset + chunk], first + offset, length)
+        hidden = self._extend(padded[:, last:], first + last, length)
         self._cached = length
-        return self._score(hidden, (length - first - 1) % chunk)  # pyright: ignore[reportPossiblyUnboundVariable]
+        return self._score(hidden, length - 1 - first - last)
 
     def _make_room(self, length: int) -> None:
         if length > self._capacity:
             self._capacity = max(bucket(length), SMALLEST_CACHE)
-            for layer, arrays in enumerate(self._caches):  # One at a time, so that no two whole caches exist.
-                self._caches[layer] = with_capacity(arrays, self._capacity)
+            for group, caches in enumerate(self._caches):  # One at a time, so that no two whole caches exist.
+                self._caches[group] = [with_capacity(arrays, self._capacity) for arrays in caches]
 
     def _extend(self, tokens: Int[np.ndarray, "batch new"], start: int, length: int) -> Hidden:
         x, selected, place = self._embed(tokens), None, jax.device_put((np.int32(start), np.int32(length)))
-        for layer, run in enumerate(self._blocks):
-            x, selected, self._caches[layer] = run(x, selected, self._caches[layer], *place, self._capacity)
+        for group, run in enumerate(self._groups):
+            x, selected, self._caches[group] = run(x, selected, self._caches[group], *place, self._capacity)
         return x
 
 
@@ -71,22 +75,30 @@ def bucket(length: int) -> int:
     return max(1 << (length - 1).bit_length(), SHORTEST_BUCKET)
 
 
+def _equal_groups(blocks: list[Block]) -> list[list[Block]]:
+    size = max(size for size in range(1, LARGEST_GROUP + 1) if len(blocks) % size == 0)
+    return [blocks[first : first + size] for first in range(0, len(blocks), size)]
+
+
 def _embed(embed: Embedding, tokens: Tokens) -> Hidden:
     return embed(tokens)
 
 
-def _run_block(
-    block: Block,
+def _run_blocks(
+    blocks: list[Block],
     x: Hidden,
     selected: Selected | None,
-    arrays: dict[str, Array],
+    caches: list[Arrays],
     start: Position,
     length: Position,
     capacity: int,
-) -> tuple[Hidden, Selected | None, dict[str, Array]]:
-    cache = LayerCache(arrays, capacity, start + jnp.arange(x.shape[1]), length)
-    output = block(x, selected=selected, cache=cache)
-    return output.hidden, output.selected, cache.arrays
+) -> tuple[Hidden, Selected | None, list[Arrays]]:
+    positions, extended = start + jnp.arange(x.shape[1]), []
+    for block, arrays in zip(blocks, caches, strict=True):
+        cache = LayerCache(arrays, capacity, positions, length)
+        x, _, _, selected = block(x, selected=selected, cache=cache)
+        extended.append(cache.arrays)
+    return x, selected, extended
 
 
 def _score(modules: tuple[RMSNorm, Head | Embedding], x: Hidden, last: Position) -> NextLogits:
@@ -95,7 +107,7 @@ def _score(modules: tuple[RMSNorm, Head | Embedding], x: Hidden, last: Position)
 
 
 def _bind(fn: Callable[..., Any], modules: Any, **options: str) -> Callable[..., Any]:
-    """`fn(modules, ...)`, compiled. Flax takes longer to flatten a block than a GPU to run it, so that is done once."""
+    """`fn(modules, ...)`, compiled. Flax flattens modules in Python, so that is done once and not for every token."""
     weights, structure = jax.tree.flatten(modules)
     return functools.partial(_compiled(fn, structure, **options), weights)
 

@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int
 from jaxmuon.models.ops.cached_attention import write_in_place
 from jaxmuon.models.ops.causal import Mask
 
+Arrays = dict[str, Array]
+
 
 @dataclasses.dataclass
 class LayerCache:
@@ -21,7 +23,7 @@ class LayerCache:
         length: That of the whole sequence, without padding. Only dynamic RoPE depends on it.
     """
 
-    arrays: dict[str, Array]
+    arrays: Arrays
     capacity: int
     positions: Int[Array, " new"]
     length: Int[Array, ""]
@@ -40,7 +42,7 @@ class LayerCache:
         return (distance >= 0) & (distance < (window or self.capacity))
 
 
-def with_capacity(arrays: dict[str, Array], capacity: int) -> dict[str, Array]:
+def with_capacity(arrays: Arrays, capacity: int) -> Arrays:
     """A cache's arrays, with room for more positions."""
     return {
         name: jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, capacity - x.shape[-2]), (0, 0)]) for name, x in arrays.items()

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxmuon.models.axes import MeshAxes
+from jaxmuon.models.ops.projection import project
 from jaxmuon.models.weights import declare
 
 Hidden = Float[Array, "batch shard hidden"]
@@ -59,5 +60,6 @@ class WeightFactory:
             kernel_init=self.normal,
             kernel_metadata=declare(initializer=self.normal, sharding=sharding, rule="muon", muon_split=muon_split),
             bias_metadata=declare(initializer=ZEROS, sharding=PartitionSpec(*sharding[1:]), rule="adamw"),
+            dot_general=project,
             rngs=self.rngs,
         )
