@@ -58,14 +58,17 @@ class Parent(NamedTuple):
         return self.origin.schedule_start if is_under_way and shapes[0] == shapes[1] else updates
 
 
+def check_is_elsewhere(name: str, folder: RunFolder) -> None:
+    refuse_url("init_from", name)
+    if os.path.realpath(run_and_step(name)[0]) == os.path.realpath(folder.path):
+        raise ValueError(f"init_from is in {folder.path}, which is output_dir too. Set output_dir to a new folder.")
+
+
 @contextlib.contextmanager
 def held_parent(name: str, config: Config) -> Iterator[Parent]:
     """Raises `ValueError` unless the run that `config` describes can start from it."""
-    refuse_url("init_from", name)
     path, step = run_and_step(name)
     folder = RunFolder(path)
-    if os.path.realpath(path) == os.path.realpath(RunFolder(config.output_dir).path):
-        raise ValueError(f"init_from is in {path}, which is output_dir too. Set output_dir to a new folder.")
     if not folder.checkpoints.is_dir():
         raise ValueError(
             f"init_from is {name}, which is neither a run's folder nor one of its checkpoints. To start from a Hugging "

@@ -3,7 +3,6 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 from jax.sharding import Mesh
 
 from jaxmuon.models.hf import PretrainedWeights, companion_files
@@ -15,10 +14,10 @@ from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.health import has_overflowed, ruined
-from jaxmuon.training.origin import Parent, held_parent
+from jaxmuon.training.origin import Parent, check_is_elsewhere, held_parent
 from jaxmuon.training.planning.limits import check_fits
 from jaxmuon.training.state import TrainState
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step import CompiledStep, Trainer
 from jaxmuon.training.weights import pretrained_stacks
 
 
@@ -44,6 +43,8 @@ class Start:
         with failing_together():
             self.saved = SavedStep(steps[self.done]) if steps else None
             check_storable(config.model)
+            if config.init_from:
+                check_is_elsewhere(config.init_from, folder)
             if self.saved:
                 check_settings(self.saved.manifest, config, folder.path)
             elif config.init_from:
@@ -91,7 +92,7 @@ class Start:
         changed = changed_settings(self._stored.manifest, config) if self._stored else {}
         return {key: x for key, x in changed.items() if not (self.parent and key in ("output_dir", "init_from"))}
 
-    def compile_and_load(self, trainer: Trainer) -> tuple[jax.stages.Compiled, TrainState]:
+    def compile_and_load(self, trainer: Trainer) -> tuple[CompiledStep, TrainState]:
         """The compiled step, and the state that it starts from."""
         if self._stored:
             state = restore_sound(self._stored, trainer)
@@ -102,7 +103,7 @@ class Start:
             with ThreadPoolExecutor(1) as pool:  # For the first third of its work, the compiler uses only one core.
                 compiling = pool.submit(trainer.lower_step().compile, trainer.compiler_options)
                 init = trainer.compile_init()
-                return compiling.result(), init()
+                return CompiledStep(compiling.result(), trainer.peaks), init()
         return trainer.compile_step(), state
 
     def _schedule_start(self, config: Config) -> int:

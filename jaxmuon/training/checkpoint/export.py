@@ -1,5 +1,6 @@
 """A run's checkpoint as a Hugging Face folder."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from jaxmuon.data import load_tokenizer, refuse_url
+from jaxmuon.data import ChatTemplate, load_tokenizer, refuse_url
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
@@ -18,6 +19,7 @@ from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.health import setback
 from jaxmuon.training.reporting.log import log, logging_to_console
 
+_GENERATION_CONFIG = "generation_config.json"
 _LARGEST_SOUND = float(np.sqrt(np.finfo(np.float32).max))
 
 
@@ -54,7 +56,8 @@ def export(
 
 
 def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:
-    model = _with_end_token(saved.manifest.stored_config().model, folder)
+    config = saved.manifest.stored_config()
+    model = _with_end_token(config.model, folder)
     variables = variables_by_path(abstract_model(model))
     if changed := variables.keys() ^ saved.manifest.places.keys():
         raise ValueError(
@@ -63,8 +66,10 @@ def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ru
     dtypes = {path: dtype_of(variable, dtype) for path, variable in variables.items()}
     params = {path for path, variable in variables.items() if isinstance(variable, nnx.Param)}
     weights = _unless_ruined(saved, params) if refuse_ruined else saved.weights()
-    kept = files_in(folder.tokenizer) | files_in(folder.model_files)
-    write_model(model, weights, dtypes, dtype, out, SHARD_BYTES, {name: x.read_bytes() for name, x in kept.items()})
+    kept = {name: x.read_bytes() for name, x in (files_in(folder.tokenizer) | files_in(folder.model_files)).items()}
+    if config.data.format == "chat":
+        kept |= _stopping_after_a_turn(model, kept.get(_GENERATION_CONFIG), folder)
+    write_model(model, weights, dtypes, dtype, out, SHARD_BYTES, kept)
 
 
 def _with_end_token(model: ModelConfig, folder: RunFolder) -> ModelConfig:
@@ -73,6 +78,18 @@ def _with_end_token(model: ModelConfig, folder: RunFolder) -> ModelConfig:
     if lacks_end and files_in(folder.tokenizer) and (end := load_tokenizer(str(folder.tokenizer)).end):
         return model.model_copy(update={"eos_token_id": end[-1]})
     return model
+
+
+def _stopping_after_a_turn(model: ModelConfig, kept: bytes | None, folder: RunFolder) -> dict[str, bytes]:
+    """A generation config, if need be. A base model's stops at the end of a document, which no chat has taught."""
+    settings = (
+        json.loads(kept) if kept else model.model_dump(include={"bos_token_id", "pad_token_id"}, exclude_none=True)
+    )
+    stops = settings.get("eos_token_id", model.model_dump().get("eos_token_id"))
+    stops = [] if stops is None else np.atleast_1d(stops).tolist()
+    missing = [token for token in ChatTemplate(load_tokenizer(str(folder.tokenizer))).end_of_turn if token not in stops]
+    content = json.dumps(settings | {"eos_token_id": [*missing, *stops]}, indent=2) + "\n"
+    return {_GENERATION_CONFIG: content.encode()} if missing else {}
 
 
 def _unless_ruined(saved: SavedStep, params: set[str]) -> Iterator[tuple[str, np.ndarray]]:

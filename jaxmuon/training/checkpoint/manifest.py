@@ -110,6 +110,7 @@ def check_settings(saved: Manifest, config: Config, folder: Path) -> None:
     for key, (before, now) in changed_settings(saved, config).items():
         is_harmless = key.startswith("model.serving.") or (key in _MAY_BE_UNSET and not now)
         if key.startswith(_FIXED) and not is_harmless:
+            before = "null" if before is None else before
             raise ValueError(f"{key} is {now}, but {subject} has {before}. Set {key} to {before}, {NEW_FOLDER}")
 
 
