@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from jaxmuon.data.chat_template import REASONING_KEYS, Message, Tools
+from jaxmuon.data.chat_template import Message, Tools
 from jaxmuon.data.documents import decoding_text
 from jaxmuon.data.files import FoundFiles, find_files
 from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.records import json_records
 
 _CHAT_KINDS = ("json", "parquet", "arrow")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 _SHAREGPT = "Rename ShareGPT's `conversations` to `messages`, `from` to `role` (user, assistant), `value` to `content`."
 # A template such as ChatML prints any role, so these turns would go untrained with no complaint from it.
@@ -92,9 +93,11 @@ def _message(fields: dict[str, Any], subject: str) -> Message:
         raise ValueError(f"{subject} has the role {role!r}, but only the turns of 'assistant' are trained. Rename it.")
     if calls := _objects(message.pop("tool_calls", None) or [], f"{subject}'s 'tool_calls'"):
         message["tool_calls"] = calls
-    if reasoning_keys := [key for key in REASONING_KEYS if key in message]:
+    if reasoning_keys := [key for key in _REASONING_KEYS if key in message]:
         message["reasoning_content"] = message[reasoning_keys[0]]
         message.setdefault("thinking", message["reasoning_content"])
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"{subject}'s 'weight' must be 0 or 1, but is {reprlib.repr(message['weight']):.40}.")
     if content is None and not calls:
         raise ValueError(f"{subject} has no 'content', but {[key[:40] for key in message][:10]}.")
     if not (content is None or isinstance(content, str) or _is_text_parts(content)):

@@ -27,13 +27,10 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 # Stands in for a message's text, to see where a template puts it. No filter changes lower-case letters and digits.
 MARKER = "zq7marker7qz"
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+QUESTION = {"role": "user", "content": "?"}
 
 _TEMPLATE_FILE = re.compile(r"chat_template\.jinja|additional_chat_templates/(.+)\.jinja")
-_QUESTION = {"role": "user", "content": "?"}
 _REPLY = {"role": "assistant", "content": MARKER}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-_RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": _CALL["id"]}
 
 
 class TemplateFailure(ValueError):
@@ -46,6 +43,11 @@ class ChatTemplate:
     Args:
         tokenizer: Its files hold the template.
         today: The date for a template that prints it. By default it is today's.
+
+    Attributes:
+        tokenizer: The one for rendered text, which splits it as transformers does.
+        special_texts: The spellings of the special tokens.
+        escapes_special_text: Whether the tokenizer asks for those to be read as plain text within a message.
     """
 
     def __init__(self, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
@@ -56,7 +58,14 @@ class ChatTemplate:
         self._templates = {name: compile_template(source, today) for name, source in sources.items()}
         self._variables = named_tokens(files)
         spec = as_its_class_splits(files, json_object(files, SPEC))
-        self._tokenizer = FileTokenizer(files, spec, added_tokens(files, spec), eos=None)
+        added = added_tokens(files, spec)
+        self.tokenizer = FileTokenizer(files, spec, added, eos=None)
+        is_special = {token["content"]: token.get("special") for token in spec.get("added_tokens") or ()}
+        is_special |= {token.content: token.special for token in added}
+        # Gemma has runs of spaces and of newlines among its added tokens.
+        self._added_texts = [text for text in is_special if text.strip()]
+        self.special_texts = [text for text in self._added_texts if is_special[text]]
+        self.escapes_special_text = bool(json_object(files, SETTINGS).get("sanitize_control_tokens"))
 
     def prompt(self, messages: Sequence[Message], tools: Tools = None) -> Ids:
         """The tokens after which the model writes its reply to `messages`."""
@@ -82,13 +91,13 @@ class ChatTemplate:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The tokens of rendered texts. Nothing is put round them, since a template writes its own special tokens."""
-        return self._tokenizer.encode([Fragment("", text, is_last=True) for text in texts])
+        return self.tokenizer.encode([Fragment("", text, is_last=True) for text in texts])
 
     @functools.cached_property
     def token_widths(self) -> Int[np.ndarray, " vocab"]:
         """The length of each token's spelling in the vocabulary. However a text is split, these have the same sum."""
-        vocabulary = self._tokenizer.vocabulary()
-        widths = np.zeros(self._tokenizer.size, np.int64)
+        vocabulary = self.tokenizer.vocabulary()
+        widths = np.zeros(self.tokenizer.size, np.int64)
         widths[list(vocabulary.values())] = list(map(len, vocabulary))
         return widths
 
@@ -106,7 +115,7 @@ class ChatTemplate:
         """
         if self._closing:
             return {}
-        openings = {"user": self._after_reply(_QUESTION), "tool": self._after_reply(_RESULT)}
+        openings = {role: self._after_reply({"role": role, "content": MARKER}) for role in ("user", "tool")}
         return {role: text for role, text in openings.items() if text}
 
     @functools.cached_property
@@ -118,15 +127,10 @@ class ChatTemplate:
         """The text from the end of a reply to the end of the next special token, or "" if none comes in time."""
         after = ""
         with contextlib.suppress(TemplateFailure):  # Many templates know no tools.
-            after = self.render([_QUESTION, _REPLY, *later]).partition(MARKER)[2]
-        if later:
-            after = after.partition(later[0]["content"])[0]
-        # Gemma has runs of spaces and of newlines among its added tokens.
-        ends = [(after.find(text), -len(text)) for text in self._tokenizer.added if text.strip() and text in after]
-        if not ends:
-            return ""
-        start, negative_length = min(ends)
-        return after[: start - negative_length]
+            after = self.render([QUESTION, _REPLY, *later]).partition(MARKER)[2].partition(MARKER)[0]
+        return min(
+            (after[: after.find(text)] + text for text in self._added_texts if text in after), key=len, default=""
+        )
 
 
 def find_templates(files: Files) -> dict[str, str]:

@@ -5,10 +5,10 @@ cannot fall out of step. An `.npz` beside it describes the sequences. That is wr
 """
 
 import array
-import collections
 import datetime
 import hashlib
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,10 +16,12 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
+from jaxmuon.data.chat_fitting import ChatFitter
 from jaxmuon.data.chat_masks import Mask, encode_transcripts
 from jaxmuon.data.chat_records import Chat, read_chats
+from jaxmuon.data.chat_remarks import Remark, Remarks, describe_remarks
 from jaxmuon.data.chat_template import ChatTemplate, find_templates
-from jaxmuon.data.chat_turns import Remark, Transcript, TurnFinder
+from jaxmuon.data.chat_turns import Transcript, TurnFinder
 from jaxmuon.data.corpus import Corpus, Fingerprint
 from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.megatron import write_pair
@@ -27,8 +29,6 @@ from jaxmuon.data.progress import reading_with_progress
 from jaxmuon.data.tokenizer import Ids, Tokenizer
 
 _RULES = 1  # The version of the rules by which chats become tokens and masks. A change to them needs new cache names.
-_BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
-_TRANSCRIPT_COST = 256  # In characters, so that a batch of tiny chats is bounded too.
 
 
 class Chats:
@@ -115,30 +115,25 @@ def _first_date(record: Path) -> datetime.date:
 def _write_chats(
     files: Mapping[Path, FileKind], tokenizer: Tokenizer, today: datetime.date | None, prefix: Path
 ) -> None:
-    template, remarks = ChatTemplate(tokenizer, today), collections.Counter[Remark]()
+    template, remarks = ChatTemplate(tokenizer, today), Remarks()
     lengths, chat_numbers, largest = array.array("q"), array.array("q"), 0
 
-    def numbered_sequences(chats: Iterable[Chat]) -> Iterator[tuple[Ids, bool]]:
+    def stored_sequences(chats: Iterable[Chat]) -> Iterator[tuple[Ids, bool]]:
         nonlocal largest
-        for batch in _batches(_transcripts(chats, template, remarks)):
-            encoded = encode_transcripts(template, [transcript for _, _, transcript in batch])
-            for (number, where, _), (ids, trained) in zip(batch, encoded, strict=True):
-                if not trained.any():
-                    raise ValueError(f"{where}: The chat template gives an assistant turn no token to train.")
-                length = int(np.flatnonzero(trained)[-1]) + 1
-                lengths.append(length)
-                chat_numbers.append(number)
-                largest = max(largest, int(ids[:length].max()))
-                yield 2 * ids[:length] + trained[:length], True
+        for chat_number, ids, trained in _sequences(chats, template, remarks):
+            lengths.append(len(ids))
+            chat_numbers.append(chat_number)
+            largest = max(largest, int(ids.max()))
+            yield 2 * ids + trained, True
         if not lengths:
-            others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-            raise ValueError(f"No chat in {next(iter(files))}{others} has an assistant turn to train{_notes(remarks)}.")
+            source = f"{next(iter(files))}{' or the files after it' if len(files) > 1 else ''}"
+            raise ValueError(f"No chat in {source} has an assistant turn to train{describe_remarks(remarks)}.")
 
     for suffix in (".npz", ".bin"):
         prefix.with_suffix(suffix).unlink(missing_ok=True)
     with reading_with_progress(files, read_chats) as chats:
-        write_pair(prefix, numbered_sequences(chats), 2 * tokenizer.size)
-    notes = _notes(remarks) + (f"; dated {today}" if today else "")
+        write_pair(prefix, stored_sequences(chats), 2 * tokenizer.size)
+    notes = describe_remarks(remarks) + (f"; the template's date is {today}" if today else "")
     if not template.end_of_turn:
         notes += "; the template ends a turn with no special token, so the model learns none to stop at"
     summary = io.BytesIO()
@@ -146,40 +141,37 @@ def _write_chats(
     _write_whole(prefix.with_suffix(".npz"), summary.getvalue())
 
 
+def _sequences(chats: Iterable[Chat], template: ChatTemplate, remarks: Remarks) -> Iterator[tuple[int, Ids, Mask]]:
+    """Each sequence up to its last trained token, after the number of its chat."""
+    ahead, behind = itertools.tee(_transcripts(chats, template, remarks))
+    encoded = encode_transcripts(template, (transcript for _, _, transcript in ahead))
+    for (chat_number, where, _), (ids, trained) in zip(behind, encoded, strict=True):
+        if not trained.any():
+            raise ValueError(f"{where}: The chat template gives an assistant turn no token to train.")
+        length = np.flatnonzero(trained)[-1] + 1
+        yield chat_number, ids[:length], trained[:length]
+
+
 def _transcripts(
-    chats: Iterable[Chat], template: ChatTemplate, remarks: collections.Counter[Remark]
+    chats: Iterable[Chat], template: ChatTemplate, remarks: Remarks
 ) -> Iterator[tuple[int, str, Transcript]]:
     """Each transcript, after the number of its chat among those that have any, and where that is."""
-    finder, number = TurnFinder(template, remarks), 0
+    fitter, finder = ChatFitter(template, remarks), TurnFinder(template, remarks)
+    number = 0
     for where, messages, tools in chats:
         if messages is None:
             remarks[Remark.NULL] += 1
             continue
         try:
-            transcripts = finder.transcripts(messages, tools)
+            transcripts = finder.transcripts(fitter.fit(messages, tools), tools)
             for transcript in transcripts:
-                transcript.text.encode()
+                transcript.text.encode()  # JSON can spell a lone surrogate, which no tokenizer takes.
         except UnicodeEncodeError as error:
             raise ValueError(f"{where} has half of a character, {error.object[error.start]!r}.") from None
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
         yield from ((number, where, transcript) for transcript in transcripts)
         number += bool(transcripts)
-
-
-def _batches(items: Iterable[tuple[int, str, Transcript]]) -> Iterator[list[tuple[int, str, Transcript]]]:
-    batch, size = [], 0
-    for number, where, transcript in items:
-        batch.append((number, where, transcript))
-        size += sum(map(sum, transcript.spans)) + _TRANSCRIPT_COST
-        if size >= _BATCH_SIZE:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _notes(remarks: collections.Counter[Remark]) -> str:
-    return "".join("; " + remark.value.format(f"{remarks[remark]:,}") for remark in Remark if remarks[remark])
 
 
 def _write_whole(path: Path, content: bytes) -> None:

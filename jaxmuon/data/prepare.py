@@ -35,7 +35,7 @@ def prepare(files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, 
             raise ValueError(f"{path} holds tokens already. Name text files alone.")
     field = TextField(text_key)
     with reading_with_progress(files, functools.partial(read_fragments, field=field)) as fragments:
-        encoded = _encode_in_background(fragments, tokenizer)
+        encoded = encode_in_background(fragments, tokenizer)
         documents, tokens = write_pair(prefix, _with_special_tokens(encoded, tokenizer), tokenizer.size)
     return Counts(documents, tokens, field.nulls)
 
@@ -45,7 +45,7 @@ def describe_nulls(nulls: int) -> str:
     return f"; skipped {nulls:,} whose text is null" if nulls else ""
 
 
-def _encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Fragment, Ids]]:
+def encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Fragment, Ids]]:
     """Keeps the tokenizer one batch ahead, so that it works while this thread reads and writes."""
     in_flight = collections.deque()
 

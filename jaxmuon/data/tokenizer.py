@@ -53,7 +53,6 @@ class FileTokenizer:
     Attributes:
         size: One more than its largest token.
         vocabulary: Lists the tokens by their spellings.
-        added: The texts of the tokens that are matched whole, such as the special ones.
         start: The special tokens that it puts before a text.
         end: Those that it puts after a text, or if there are none, its end-of-sequence token.
         files: What a run stores and an export gets, by POSIX paths within their folder. They give the same tokens.
@@ -73,7 +72,6 @@ class FileTokenizer:
             self._encode_batch = core.encode_batch_fast
             self._to_array = lambda encoding: np.array(encoding.ids, np.int32)
         self.vocabulary: Callable[[], dict[str, int]] = core.get_vocab
-        self.added = {token["content"] for token in spec.get("added_tokens") or ()} | {token.content for token in added}
         self.size = max(core.get_vocab().values()) + 1
         self.start, self.end = self._special_tokens(core)
         if not self.end and eos:

@@ -1,0 +1,136 @@
+"""Puts messages in the form that a template reads, and finds what it would leave out with no complaint.
+
+Templates are not read but tried: a marker goes in, and is looked for in what comes out.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxmuon.data.chat_remarks import Remark, Remarks
+from jaxmuon.data.chat_template import MARKER, QUESTION, ChatTemplate, Message, TemplateFailure, Tools
+
+_ROLES = ("system", "user", "assistant", "tool")
+# Mistral's templates refuse an id of any other length.
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+
+
+class ChatFitter:
+    """Fits one chat after another to a template."""
+
+    def __init__(self, template: ChatTemplate, remarks: Remarks) -> None:
+        self._template, self._remarks = template, remarks
+        self._reads_parts = {role: self._tries_parts(role) for role in _ROLES}
+        self._reads_argument_strings = MARKER in self._try(_calling(json.dumps({"x": MARKER})))
+        self._shows_tools: dict[int, bool] = {}  # For each outline that has been checked.
+        self._special_text = re.compile("|".join(map(re.escape, template.special_texts)) or "(?!)")
+
+    def fit(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
+        """Changes only what the template would fail on or misprint, and refuses a chat that it would cut down."""
+        fitted = [self._fit_message(message) for message in messages]
+        # What a template leaves out depends on roles and keys, so one chat stands for all with its outline.
+        outline = hash(
+            (tools is None, *((message["role"], bool(message.get("content")), *message) for message in fitted))
+        )
+        if outline not in self._shows_tools:
+            self._check_nothing_is_dropped(fitted, tools)
+            self._shows_tools[outline] = tools is None or self._try(fitted, tools) != self._try(fitted)
+        self._remarks[Remark.TOOLS_LOST] += not self._shows_tools[outline]
+        if special := self._special_text.search("\0".join(map(text_of, fitted))):
+            if self._template.escapes_special_text:
+                raise ValueError(
+                    f"A message spells {special[0]}, and the tokenizer's sanitize_control_tokens is not implemented."
+                )
+            self._remarks[Remark.SPECIAL_TEXT] += 1
+        return fitted
+
+    def _fit_message(self, message: Message) -> Message:
+        if isinstance(message.get("content"), list) and not self._reads_parts.get(message["role"]):
+            message = {**message, "content": text_of(message)}
+        if "tool_calls" in message and not self._reads_argument_strings:
+            message = {**message, "tool_calls": [_with_parsed_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+    def _tries_parts(self, role: str) -> bool:
+        """Whether the template reads a list of text parts from `role`. Others fail, skip it, or print the list."""
+        message = {"role": role, "content": [{"type": "text", "text": MARKER}], "tool_call_id": _CALL["id"]}
+        before = {"assistant": [QUESTION], "tool": _calling({"x": 1})}.get(role, [])
+        text = self._try([*before, message, *([QUESTION] if role == "system" else [])])
+        return MARKER in text and not re.search(f"""['"]{MARKER}['"]""", text)
+
+    def _check_nothing_is_dropped(self, messages: Sequence[Message], tools: Tools) -> None:
+        """A reply must show when it is the last message, and any other message in the prompt of the next reply."""
+        marked = [_marked(message, _marker(n)) for n, message in enumerate(messages)]
+        unchecked = 0
+        for n, message in enumerate(messages):
+            if message["role"] != "assistant" or n == 0:
+                continue
+            prompt = self._try(marked[:n], tools, add_generation_prompt=True)
+            whole = self._try(marked[: n + 1], tools)
+            for m in range(unchecked, n + 1):
+                is_marked = marked[m] is not messages[m]
+                if prompt and whole and is_marked and _marker(m) not in (whole if m == n else prompt):
+                    raise _left_out(messages[m], m + 1)
+            unchecked = n + 1
+
+    def _try(self, messages: Sequence[Message], tools: Tools = None, *, add_generation_prompt: bool = False) -> str:
+        """A failure gives no text. If the chat itself fails, that is reported when its turns are rendered."""
+        with contextlib.suppress(TemplateFailure):
+            return self._template.render(messages, tools, add_generation_prompt=add_generation_prompt)
+        return ""
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def with_text(message: Message, text: str) -> Message:
+    """The message with another text, in the same form."""
+    is_parts = isinstance(message.get("content"), list)
+    return {**message, "content": [{"type": "text", "text": text}] if is_parts else text}
+
+
+def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The name and the arguments of a tool call, which are under `function` in OpenAI's form."""
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def _with_function(call: Mapping[str, Any], **changes: Any) -> Mapping[str, Any]:
+    function = function_of(call)
+    return {**call, **changes} if function is call else {**call, "function": {**function, **changes}}
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(arguments := function_of(call).get("arguments"), str):
+        return call
+    try:
+        return _with_function(call, arguments=json.loads(arguments or "{}"))
+    except (ValueError, RecursionError):
+        raise ValueError(f"A tool call's arguments are not JSON: {arguments!r:.80}.") from None
+
+
+def _left_out(message: Message, number: int) -> ValueError:
+    part = "the tool calls of " if "tool_calls" in message else ""
+    return ValueError(
+        f"The chat template leaves out {part}message {number}, whose role is {message['role']!r:.40}. "
+        "Change the chat, or name a tokenizer with data.tokenizer whose template has a place for that."
+    )
+
+
+def _calling(arguments: object) -> list[Message]:
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_with_function(_CALL, arguments=arguments)]}]
+
+
+def _marker(n: int) -> str:
+    return f"{MARKER}{n}x"
+
+
+def _marked(message: Message, marker: str) -> Message:
+    """A turn that calls tools is marked in its last call, since many templates give it no text."""
+    if "tool_calls" in message:
+        *calls, last = message["tool_calls"]
+        return {**message, "tool_calls": [*calls, _with_function(last, name=marker)]}
+    return with_text(message, marker) if message.get("content") else message

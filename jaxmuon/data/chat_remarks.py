@@ -1,0 +1,29 @@
+"""What a user should know about their chats, though it does not stop a run."""
+
+import collections
+import enum
+
+
+class Remark(enum.Enum):
+    """The words round a count."""
+
+    NULL = "skipped {} whose messages are null"
+    NO_REPLY = "skipped {} with no assistant turn"
+    SPLIT = "split {} into several sequences, since the template rewrites earlier turns"
+    OPENING_REPLY = "did not train the first turn of {}, where the assistant opens with no prompt"
+    UNWEIGHTED = "did not train {} of the turns, whose weight is 0"
+    PROMPT_KEPT = "kept the prompt of {} of the turns, which the template rewrites once the reply follows"
+    SWITCHED = "trained {} of the turns after the template's other generation prompt, as with enable_thinking"
+    REASONING_KEPT = "kept the reasoning of {} of the turns, which the template prompts for and then drops"
+    REASONING_LOST = "the template drops the reasoning of {} of the turns, so it is not trained"
+    TOOLS_LOST = "the template ignores the tools of {}"
+    ARGUMENTS_QUOTED = "the template quotes the arguments of {} of the tool calls, which are strings and not objects"
+    SPECIAL_TEXT = "the text of {} spells a special token, and is read as one"
+
+
+Remarks = collections.Counter[Remark]
+
+
+def describe_remarks(remarks: Remarks) -> str:
+    """The end of a line about a source."""
+    return "".join("; " + remark.value.format(f"{remarks[remark]:,}") for remark in Remark if remarks[remark])
