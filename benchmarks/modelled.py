@@ -81,13 +81,13 @@ def compile_plain(trainer: Trainer) -> jax.stages.Compiled:
 def model_recipe(name: str, overrides: list[str]) -> None:
     config = load_config(name, overrides)
     trainer = planned_trainer(config, "h100", compile=True)
-    report(name, trainer, trainer.compile_step(ABSENT_GPU_OPTIONS))
+    report(name, trainer, trainer.compile_step(ABSENT_GPU_OPTIONS).program)
     if config.model.model_type == "llama" and trainer.mesh.size == 1:
         report("the same in plain JAX", trainer, compile_plain(trainer))
         # The iteration also splits the update of the momentum from that of the weights, which its scope leaves out.
         with mock.patch("jaxmuon.optim.orthogonalize.iterate", lambda matrices, *_: matrices):
             jax.clear_caches()
-            report(f"{name} without Newton-Schulz", trainer, trainer.compile_step(ABSENT_GPU_OPTIONS))
+            report(f"{name} without Newton-Schulz", trainer, trainer.compile_step(ABSENT_GPU_OPTIONS).program)
         jax.clear_caches()
 
 

@@ -22,7 +22,7 @@ LAYERS = 120, 480, 960
 
 def start(checkout: Path, folder: str, *arguments: str) -> subprocess.Popen:
     command = [sys.executable, "-c", "from jaxmuon.cli import main; main()", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(checkout.absolute())}
+    environment = os.environ | {"PYTHONPATH": str(checkout.absolute()), "JAX_COMPILATION_CACHE_DIR": f"{folder}/xla"}
     return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
 
 

@@ -1,4 +1,4 @@
-"""The optimizer and its schedule, written against the plain model's paths and carried over to the pipeline's stacks."""
+"""The optimizer, written against the plain model's paths and carried over to the pipeline's stacks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,25 +14,22 @@ from jaxmuon.models.ops import Architecture, Kernels
 from jaxmuon.optim import leaves_by_path, map_with_path, matrix_shapes
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.per_weight import lr_ratios, trained_mask, update_rules, weight_decays
+from jaxmuon.training.schedules import Peaks, build_schedule
 from jaxmuon.training.stages import StagedModel
 
 MUON_KERNELS: dict[Architecture | None, str] = {"hopper": "Mosaic symmetric product", "tpu": "Pallas symmetric product"}
 _PASSED_ON = {"cautious_decay", "nesterov", "scaling", "scale", "normuon_beta", "adam_b1", "adam_b2", "adam_eps"}
 
 
-def build_schedule(config: Config, peak: float | None = None, start: int = 0) -> optax.Schedule:
-    """A linear warm-up whose first step already moves, then half a cosine that ends at the last step."""
-    peak, warmup = config.optimizer.learning_rate if peak is None else peak, max(config.optimizer.warmup_steps, 1)
-    rise = optax.linear_schedule(peak / warmup, peak, warmup - 1)
-    fall = optax.cosine_decay_schedule(
-        peak, max((config.total_steps or 1) - warmup, 1), config.optimizer.final_lr_fraction
-    )
-    return lambda count: optax.join_schedules([rise, fall], [warmup - 1])(count - start)
-
-
 def build_optimizer(
-    config: Config, model: StagedModel, moments_since: Mapping[str, int], kernel: bool = False, start: int = 0
+    config: Config,
+    model: StagedModel,
+    moments_since: Mapping[str, int],
+    kernel: bool = False,
+    start: int = 0,
+    peaks: Peaks | None = None,
 ) -> optax.GradientTransformation:
+    """Its schedules begin at the count `start`. The `peaks` may be traced, and are by default the config's."""
     pipe, frozen, clip_norm = model.pipe, frozen_slots(config, model), config.optimizer.clip_norm
     starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
     tx = jaxmuon.muon(
@@ -43,7 +40,7 @@ def build_optimizer(
         weight_decay=_scheduled_decays(config, pipe.stack_options(weight_decays(config, model)), start),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
         shardings=pipe.shardings,
-        **_common_options(config, kernel, start),
+        **_common_options(config, peaks or Peaks.of(config), kernel, start),
     )
     clip = optax.identity() if clip_norm is None else jaxmuon.clip_by_global_norm(clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
@@ -62,7 +59,7 @@ def describe_weights(config: Config, model: StagedModel) -> str:
         rules=rules,
         lr_ratio=lr_ratios(config, model),
         weight_decay=_scheduled_decays(config, weight_decays(config, model)),
-        **_common_options(config, kernel=False),
+        **_common_options(config, Peaks.of(config), kernel=False),
     )
 
 
@@ -101,15 +98,15 @@ def newton_schulz(config: Config, kernel: bool) -> jaxmuon.NewtonSchulz:
     return jaxmuon.NewtonSchulz(**settings, dtype=dtype and jnp.dtype(dtype), kernel=kernel)
 
 
-def _common_options(config: Config, kernel: bool, start: int = 0) -> dict[str, Any]:
+def _common_options(config: Config, peaks: Peaks, kernel: bool, start: int = 0) -> dict[str, Any]:
     """The arguments of `muon` that are the same for all weights."""
     settings = config.optimizer
-    adam_peak, momentum = settings.adam_learning_rate, settings.momentum
+    momentum = settings.momentum
     if settings.momentum_warmup_steps:
         momentum = optax.linear_schedule(settings.initial_momentum, momentum, settings.momentum_warmup_steps)
     return settings.model_dump(include=_PASSED_ON) | {
-        "learning_rate": build_schedule(config, start=start),
-        "adam_learning_rate": None if adam_peak is None else build_schedule(config, adam_peak, start),
+        "learning_rate": build_schedule(config, peaks.muon, start),
+        "adam_learning_rate": build_schedule(config, peaks.adam, start),
         "momentum": momentum,
         "newton_schulz": newton_schulz(config, kernel),
         "mu_dtype": None if settings.mu_dtype == "float32" else settings.mu_dtype,

@@ -69,6 +69,15 @@ def update_rules(config: Config, model: StagedModel) -> PyTree:
     return resolve_argument("optimizer.rules", map_with_path(configured, rules), plain, default=None)
 
 
+def rule_names(config: Config, model: StagedModel) -> dict[str, str]:
+    """For each weight's path, `muon`, `normuon`, `adamw` or `frozen`."""
+
+    def name(rule: Any) -> str:
+        return "normuon" if isinstance(rule, jaxmuon.Muon) and rule.normuon else type(rule).__name__.lower()
+
+    return {path: name(rule) for path, rule in leaves_by_path(update_rules(config, model)).items()}
+
+
 def _by_globs(key: str, config: Config, model: StagedModel, default: Any) -> dict[str, Any]:
     """For each weight's path, its value under a setting that maps globs to values."""
     globs = jaxmuon.by_path(getattr(config.optimizer, key))

@@ -1,7 +1,14 @@
-"""Where a run keeps its compiled programs."""
+"""Where compiled programs are kept: in one folder for all of a user's runs, so that a sweep compiles once.
+
+An entry is machine code that the next run executes, so it is never read from a folder that others could write to. A
+run's own folder may have come from anywhere, and so holds none.
+"""
 
 import contextlib
+import hashlib
+import os
 import re
+import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,42 +17,94 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxmuon.training.agreement import check_same, failing_together
+from jaxmuon.training.reporting.log import log
+
+MAX_BYTES = 4 * 2**30
 _BROKEN_ENTRY = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(\w+)'")
 
 
-def caching_programs(folder: Path) -> contextlib.AbstractContextManager[None]:
+def caching_programs() -> contextlib.AbstractContextManager[None]:
+    """All processes must call it together. A cache that the user has given JAX, or turned off, is left so."""
     # On the CPU only process 0 ever finds its programs in a cache, and on jax 0.12 one that it loads can deadlock
     # with the one that the others compile.
-    is_cpu_cluster = jax.process_count() > 1 and jax.default_backend() == "cpu"
-    return _caching_nothing() if is_cpu_cluster else _caching_in(folder)
-
-
-@contextlib.contextmanager
-def _caching_nothing() -> Iterator[None]:
-    was_enabled = jax.config.values["jax_enable_compilation_cache"]
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        return _configured(jax_enable_compilation_cache=False)
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
+        return contextlib.nullcontext()
     try:
-        yield
-    finally:
-        jax.config.update("jax_enable_compilation_cache", was_enabled)
-        compilation_cache.reset_cache()
+        with failing_together():
+            folder = _private_folder()
+        _check_same_entries(folder)
+    except (ValueError, OSError) as error:
+        log.warning(f"Note     Compiled steps are not kept, unless JAX_COMPILATION_CACHE_DIR names a folder. {error}")
+        return contextlib.nullcontext()
+    return _caching_in(folder)
+
+
+def _private_folder() -> Path:
+    """Makes it, or raises if another user could put a file there, or another folder in its place."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if not caches.is_absolute():
+        raise ValueError(f"The folder for caches is {caches}, which is not a full path.")
+    folder = caches / "jaxmuon" / "xla"
+    for path in (caches, folder.parent, folder):
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    folder = folder.resolve()
+    for path in (folder, *folder.parents):
+        status = path.stat()
+        # In a sticky folder such as /tmp, others may add names but not replace ours.
+        is_sticky_parent = path != folder and status.st_mode & stat.S_ISVTX
+        is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky_parent
+        if is_open or status.st_uid not in (os.geteuid(), 0):
+            raise ValueError(f"They are machine code, and others can write to {path}.")
+    return folder
+
+
+def _check_same_entries(folder: Path) -> None:
+    """Only process 0 writes. If it alone found a program, the others would wait for its share of the autotuning."""
+    names = sorted(path.name for path in folder.glob("*-cache"))
+    digest = hashlib.sha256("/".join(names).encode()).hexdigest()[:8]
+    check_same({f"The digest of {folder}": digest}, "Every host must see the same folder.")
 
 
 @contextlib.contextmanager
 def _caching_in(folder: Path) -> Iterator[None]:
-    """Unless the user has a cache of their own. Whatever else the process compiles later stays out of this one."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
+    """With a limit on its size, JAX also locks the folder, so that runs may share it."""
+    _drop_undated_entries(folder)
+    own_limit = jax.config.values["jax_compilation_cache_max_size"]
+    limit = MAX_BYTES if own_limit == -1 else own_limit
+    with (
+        _configured(jax_compilation_cache_dir=str(folder), jax_compilation_cache_max_size=limit),
+        _dropping_broken_entries(folder),
+    ):
         yield
-        return
-    compilation_cache.set_cache_dir(str(folder.absolute()))
-    compilation_cache.reset_cache()  # JAX may have compiled already, and so have settled on having none.
+
+
+@contextlib.contextmanager
+def _configured(**settings: Any) -> Iterator[None]:
+    """Whatever else the process compiles later is cached as it was before."""
+
+    def apply(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()  # JAX settles on a cache, or on none, when it first compiles.
+
+    before = {name: jax.config.values[name] for name in settings}
+    apply(settings)
     try:
-        with _dropping_broken_entries(folder):
-            yield
+        yield
     finally:
-        jax.config.update("jax_compilation_cache_dir", None)
-        compilation_cache.reset_cache()
+        apply(before)
+
+
+def _drop_undated_entries(folder: Path) -> None:
+    """JAX writes an entry and then the time of its last use. After a kill between the two, it would never add more."""
+    for entry in folder.glob("*-cache"):
+        if not entry.with_name(f"{entry.name.removesuffix('cache')}atime").exists():
+            with contextlib.suppress(OSError):  # Another run was quicker, or the folder is read-only.
+                entry.unlink()
 
 
 @contextlib.contextmanager

@@ -21,11 +21,16 @@ MAX_STATS = (LARGEST_LOGITS,)
 """Those that a pipeline must reduce by their maximum."""
 
 
-def sow_largest_logits(model: nnx.Module) -> None:
-    """Has each attention layer do so from now on."""
-    for _, module in nnx.iter_modules(model):
-        if isinstance(module, ClippableAttention):
-            module.sows_logits = True
+def sow_largest_logits(model: nnx.Module) -> bool:
+    """Has each attention layer do so from now on, and returns whether there is any."""
+    layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, ClippableAttention)]
+    for layer in layers:
+        layer.sows_logits = True
+    return bool(layers)
+
+
+def largest_logit(stats: Mapping[str, Any]) -> Float[Array, ""]:
+    return jnp.concatenate([heads for path, heads in stats.items() if path.endswith(f"/{LARGEST_LOGITS}")]).max()
 
 
 class QkClip:
@@ -43,9 +48,6 @@ class QkClip:
                     self._uses[module].append("/".join([name, *map(str, keys)]))
         if not self._uses:
             raise ValueError("optimizer.qk_clip needs jaxmuon's own attention, which this model lacks. Set it to null.")
-
-    def largest_logit(self, stats: Mapping[str, Any]) -> Float[Array, ""]:
-        return jnp.concatenate([_largest_logits(uses, stats) for uses in self._uses.values()]).max()
 
     def clip(self, params: dict[str, Array], stats: Mapping[str, Any]) -> dict[str, Array]:
         by_stack: dict[str, dict[Place, Array]] = collections.defaultdict(dict)

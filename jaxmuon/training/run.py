@@ -31,7 +31,7 @@ from jaxmuon.training.health import diverged, has_overflowed, latest_good, ruine
 from jaxmuon.training.introduction import introduce
 from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, is_main_process, own_rows
 from jaxmuon.training.program_cache import caching_programs
-from jaxmuon.training.reporting.log import StepCallback, log, logging_to_console
+from jaxmuon.training.reporting.log import StepCallback, log, logging_to_console, timing_compilation
 from jaxmuon.training.reporting.records import profiling, report_steps
 from jaxmuon.training.running import RunningSteps
 from jaxmuon.training.signals import GuardedCallback, deferred_signals
@@ -134,7 +134,7 @@ class Run:
         if is_main_process():
             self._prepare_folder()
         callback = GuardedCallback(on_step)
-        with caching_programs(folder.compiled):
+        with caching_programs():
             last, stop = self._loop(profile, callback)
         if callback.error:
             log.warning(f"on_step raised an error: saved step {last['step']}. The same call resumes.")
@@ -177,15 +177,16 @@ class Run:
         """
         config, done, total = self._config, self._start.done, self._steps
         self._trainer = with_checked_kernels(self._trainer)  # While the devices' memory is still free.
-        train_step, state = self._start.compile_and_load(self._trainer)
+        with timing_compilation():
+            train_step, state = self._start.compile_and_load(self._trainer)
         first_metrics = self._assess_start(state)
         with (
             deferred_signals(on_step) as pending_signal,
             contextlib.closing(self._open_saver()) as saver,
-            report_steps(self._folder, done, total, on_step) as records,
+            report_steps(self._folder, done, total, config.batch.size * config.data.seq_len, on_step) as records,
             contextlib.ExitStack() as profiler,
         ):
-            steps, metrics = RunningSteps(self._trainer, records.add, first_metrics), {}
+            steps, metrics = RunningSteps(self._trainer, records, first_metrics, self._origin.tokens), {}
             is_due = is_milestone = False  # After a skipped step, they stay set until there is a sound state to save.
             for step, rows in enumerate(read_ahead(self._batches, done, total), done + 1):
                 if profile and step == min(done + _PROFILED[0], total):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Key, PyTree
 from jaxmuon.models import PipelineLayer
 from jaxmuon.models.axes import MeshAxes
 from jaxmuon.models.family import abstract_model, model_code
+from jaxmuon.models.layers.moe import Router
 from jaxmuon.models.ops import choices_saveable, products_saveable
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
 from jaxmuon.training.config.settings import Config
@@ -44,12 +45,14 @@ class StagedModel:
         abstract_params: The plain tree of parameters, to write options against.
         evaluation_pipe: The same in `eval()` mode.
         is_random: Whether the layers hold random streams.
+        sows_logits: Whether they have attention that tells its largest logits.
     """
 
     def __init__(self, config: Config, mesh: Mesh | AbstractMesh) -> None:
         self._config, self._mesh, self._axes = config, mesh, _mesh_axes(config, mesh)
         self._family = config.model.for_training(config.data.seq_len, config.loss)
         self._model = abstract_model(self._family, self._axes)
+        self.sows_logits = sow_largest_logits(self._model)
         self.variables = variables_by_path(self._model)
         self.is_random = bool(nnx.state(self._model, nnx.RngState))
         self.layers = self._layers_of(self._model)
@@ -66,6 +69,10 @@ class StagedModel:
     @property
     def active_parameters(self) -> int:
         return active_size(self._model)
+
+    @property
+    def routers(self) -> list[Router]:
+        return [module for _, module in nnx.iter_modules(self._model) if isinstance(module, Router)]
 
     @property
     def flops_per_token(self) -> float:
@@ -86,6 +93,7 @@ class StagedModel:
             with model_code():
                 # A stream of its own, since the initializers' keys are split from this one.
                 model = self._family.build(nnx.Rngs(jax.random.fold_in(key, 2**31 - 1)), self._axes)
+            sow_largest_logits(model)  # The pipeline expects the very layers that it was made from.
             return _with_batch(self._layers_of(model))
 
         declared = {path: declaration_of(variable).initializer for path, variable in self.variables.items()}
@@ -120,8 +128,6 @@ class StagedModel:
         return [[name for group in itertools.islice(remaining, count) for name in group] for count in counts]
 
     def _layers_of(self, model: nnx.Module) -> dict[str, PipelineLayer]:
-        if self._config.optimizer.qk_clip:
-            sow_largest_logits(model)
         with model_code():
             layers = self._family.pipeline_layers(model, self._config.loss)
         if not (isinstance(layers, dict) and layers and all(isinstance(x, PipelineLayer) for x in layers.values())):
@@ -140,7 +146,7 @@ class StagedModel:
             layout=[len(chunk) for chunk in self.chunks],
             costs=list(self.costs.values()),
             policy=_POLICIES[config.pipeline.recompute],
-            max_stats=MAX_STATS if config.optimizer.qk_clip else (),
+            max_stats=MAX_STATS if self.sows_logits else (),
             batch_axes=BATCH_AXES,
             specs={path: spec for path, x in self.variables.items() if len(spec := declaration_of(x).sharding)},
             shard_weights="layer" if config.mesh.fsdp else True,

@@ -23,19 +23,16 @@ from jaxmuon.optim import leaves_by_path
 from jaxmuon.training.batches import Samples, abstract_batch, as_batch, on_devices
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import BATCH_AXES
-from jaxmuon.training.optimizer import (
-    build_optimizer,
-    build_schedule,
-    frozen_slots,
-    held_weights,
-    update_count,
-    uses_muon_kernel,
-)
-from jaxmuon.training.qk_clip import QkClip
+from jaxmuon.training.norms import Norms
+from jaxmuon.training.optimizer import build_optimizer, frozen_slots, held_weights, update_count, uses_muon_kernel
+from jaxmuon.training.qk_clip import QkClip, largest_logit
+from jaxmuon.training.schedules import Peaks, build_schedule
 from jaxmuon.training.stages import Stacks, StagedModel
 from jaxmuon.training.state import TrainState, with_shardings
 
-Metrics = dict[str, Shaped[Array, ""]]
+Metrics = dict[str, Shaped[Array, "..."]]
+"""Scalars, but for those in `norms.BY_LAYER`."""
+
 _STEP_METRICS = {"loss", "grad_norm", "learning_rate", "skipped"}
 _RUN_METRICS = {"step", "eval_loss", "eval_tokens", "initial_eval_loss", "tokens_per_second", "mfu"}
 _SMALL_STEP = 10**9  # Parameters times tokens: about a third of a second on two cores.
@@ -46,6 +43,16 @@ class DryRun(NamedTuple):
 
     working_bytes: Any  # As `Pipeline.working_bytes` gives them.
     kernel_calls: list[KernelCall]
+
+
+class CompiledStep(NamedTuple):
+    """A program that serves any learning rate, and this run's rates."""
+
+    program: jax.stages.Compiled
+    peaks: Peaks
+
+    def __call__(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
+        return self.program(state, batch, self.peaks)
 
 
 def available_kernels(config: Config, architecture: Architecture) -> Kernels:
@@ -87,9 +94,8 @@ class Trainer:
         self.compute_dtypes = {
             place.stack: dtype_of(self.model.variables[path], config.dtype) for path, place in places.items()
         }
-        self._tx: Any = build_optimizer(
-            config, self.model, self.moments_since, uses_muon_kernel(self.kernels), schedule_start
-        )
+        self.peaks = Peaks.of(config)
+        self._tx = self._optimizer(self.peaks)
         limit = config.optimizer.qk_clip
         self._qk_clip = QkClip(limit, self.model.layers, places, held_weights(config, self.model)) if limit else None
 
@@ -102,8 +108,12 @@ class Trainer:
         replicated = NamedSharding(mesh, PartitionSpec())
         self.init = jax.jit(self._init, out_shardings=shardings)
         self.start = jax.jit(self._start, donate_argnums=(0, 1), out_shardings=shardings)
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings, replicated))
+        self._jitted_step = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings, replicated))
         self.evaluate = jax.jit(self.held_out_loss)
+
+    def step(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
+        """Consumes the state. The first call compiles, without `compiler_options`."""
+        return self._jitted_step(state, batch, self.peaks)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -139,11 +149,18 @@ class Trainer:
             options["xla_backend_optimization_level"] = 0  # It runs once, in less time than optimising it would take.
         return self.init.lower().compile(options)
 
-    def lower_step(self) -> jax.stages.Lowered:
-        return self.step.lower(self.abstract_state, self.abstract_batch)
+    def trace_step(self) -> jax.stages.Traced:
+        return self._jitted_step.trace(self.abstract_state, self.abstract_batch, self.peaks)
 
-    def compile_step(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        return self.lower_step().compile(self.compiler_options | (options or {}))
+    def lower_step(self) -> jax.stages.Lowered:
+        return self.trace_step().lower()
+
+    def compile_step(self, options: dict[str, Any] | None = None) -> CompiledStep:
+        return CompiledStep(self.lower_step().compile(self.compiler_options | (options or {})), self.peaks)
+
+    @functools.cached_property
+    def norms(self) -> Norms:
+        return Norms(self.config, self.model)
 
     @functools.cached_property
     def dry_run(self) -> DryRun:
@@ -199,18 +216,22 @@ class Trainer:
     def _key(self) -> Key[Array, ""]:
         return jax.random.key(self.config.seed)
 
+    def _optimizer(self, peaks: Peaks) -> Any:
+        has_kernel = uses_muon_kernel(self.kernels)
+        return build_optimizer(self.config, self.model, self.moments_since, has_kernel, self.schedule_start, peaks)
+
     def _init(self) -> TrainState:
         return self._start(*self.model.init(self._key()))
 
     def _start(self, params: Stacks, model_state: Stacks) -> TrainState:
         return TrainState(params, model_state, self._tx.init(params))
 
-    def _step(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
+    def _step(self, state: TrainState, batch: Samples | Batch, peaks: Peaks) -> tuple[TrainState, Metrics]:
         with self.tracing():
             arguments = self.pipeline_arguments(state, batch)
             (loss, stats), grads = self.pipe.value_and_grad(**arguments, frozen=self.frozen_stacks)
         grads = {stack: self._without_frozen(stack, grad) for stack, grad in grads.items()}
-        updates, optimizer = self._tx.update(grads, state.optimizer, state.params)
+        updates, optimizer = self._optimizer(peaks).update(grads, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         if self._qk_clip:
             params = self._qk_clip.clip(params, stats)
@@ -218,17 +239,19 @@ class Trainer:
 
         norm = jaxmuon.global_norm(grads)
         is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        metrics = self._model_metrics(loss, stats) | {
-            "loss": loss,
-            "grad_norm": norm,
-            "learning_rate": jnp.float32(
-                build_schedule(self.config, start=self.schedule_start)(update_count(state.optimizer))
-            ),
-            "skipped": ~is_finite,
-        }
-        if self._qk_clip:
-            metrics["max_attention_logit"] = self._qk_clip.largest_logit(stats)
+        rate = build_schedule(self.config, peaks.muon, self.schedule_start)(update_count(state.optimizer))
+        metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
+        metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
+        metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": rate, "skipped": ~is_finite}
         return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
+
+    def _batch_metrics(self, batch: Samples | Batch, stats: Mapping[str, PyTree]) -> Metrics:
+        metrics = {}
+        if self.model.sows_logits:
+            metrics["max_attention_logit"] = largest_logit(stats)
+        if self.config.data.format == "chat":
+            metrics["trained_tokens"] = jnp.count_nonzero(as_batch(batch).weights)
+        return metrics
 
     def _without_frozen(self, stack: str, grad: Array) -> Array:
         """A stack that is only partly frozen has had all its gradients computed."""

@@ -31,6 +31,8 @@ def train(folder, *overrides):
 def read_metrics(folder):
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert all(line.pop("tokens_per_second") > 0 for line in lines)
+    for line in lines:  # These vary too, and a stored run may lack them.
+        assert all(line.pop(name, 1) > 0 for name in ("elapsed_seconds", "peak_memory_bytes"))
     return lines
 
 

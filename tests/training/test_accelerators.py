@@ -92,7 +92,7 @@ def test_the_recipes_lower_for_a_tpu(recipe, layout, names):
     )
     trainer = Trainer(config, mesh, kernels=Kernels("tpu"))
     assert ", ".join(kernel_names(trainer)) == f"{names}, Pallas symmetric product"
-    traced = trainer.step.trace(trainer.abstract_state, trainer.abstract_batch)
+    traced = trainer.trace_step()
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
     assert all(name in text for name in names.split(", ") if name.startswith("ragged"))

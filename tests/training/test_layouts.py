@@ -64,7 +64,7 @@ def five_steps(overrides):
     before = jax.tree.map(np.copy, plain_weights(state.params, trainer.pipe.places))
     for batch in batches():
         state, metrics = trainer.step(state, batch)
-        steps.append(jax.tree.map(float, metrics))
+        steps.append({name: value.tolist() for name, value in metrics.items()})
     return steps, before, plain_weights(state.params, trainer.pipe.places)
 
 
@@ -118,6 +118,14 @@ def test_fresh_weights_are_independent_draws():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_trains_as_one_device(layout):
     steps, before, after = five_steps(layout)
+    for name in (
+        "grad_norm/by_layer",
+        "weight_norm/by_layer",
+        "update_rms/muon",
+        "update_rms/adamw",
+        "max_attention_logit",
+    ):
+        assert steps[0][name] == pytest.approx(five_steps(ONE_DEVICE)[0][0][name], rel=1e-4), name
     for path, weight in five_steps(ONE_DEVICE)[1].items():
         np.testing.assert_allclose(before[path], weight, rtol=1e-6, err_msg=path)
     assert_trains_as_one_device(steps, after)

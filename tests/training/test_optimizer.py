@@ -10,8 +10,9 @@ import jaxmuon
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.mesh import build_mesh
-from jaxmuon.training.optimizer import build_optimizer, build_schedule
+from jaxmuon.training.optimizer import build_optimizer
 from jaxmuon.training.planning.plan import plan_run
+from jaxmuon.training.schedules import build_schedule
 from jaxmuon.training.stages import StagedModel
 
 

@@ -99,7 +99,7 @@ def test_a_full_disk_is_named_under_each_of_a_runs_writers(tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
     monkeypatch.setattr("jaxmuon.training.reporting.records.events_file", lambda _: FULL)
-    with pytest.raises(OSError, match="No space left on device: '/dev/full'"), report_steps(folder, 0, 1, print):
+    with pytest.raises(OSError, match="No space left on device: '/dev/full'"), report_steps(folder, 0, 1, 1, print):
         pass
 
     with FULL.open("w") as full, logging_to_console():

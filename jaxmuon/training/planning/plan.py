@@ -51,7 +51,7 @@ def plan_run(
     if compile:
         if hlo:
             _check_hlo_path(hlo)
-        step = trainer.compile_step(ABSENT_GPU_OPTIONS if target else None)
+        step = trainer.compile_step(ABSENT_GPU_OPTIONS if target else None).program
         if hlo:
             with writing(hlo):
                 hlo.write_text(step.as_text() or "", encoding="utf-8")

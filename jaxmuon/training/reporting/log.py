@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from jaxmuon.console import show
 from jaxmuon.training.mesh import is_main_process
@@ -49,11 +49,22 @@ def logging_to_console(to_stderr: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def timing_compilation() -> Iterator[None]:
+    """A clock runs on a terminal. Anywhere, a line then gives the time."""
+    clock = Progress(SpinnerColumn(), TextColumn("Compiling and loading"), TimeElapsedColumn(), transient=True)
+    clock.add_task("", total=None)
+    began = time.monotonic()
+    with clock if _is_shown(clock) else contextlib.nullcontext():
+        yield
+    log.info(f"Compiled and loaded in {time.monotonic() - began:.1f} s.")
+
+
+@contextlib.contextmanager
 def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
     """Yields a function of each step's metrics. It moves a bar on a terminal, and else logs a line now and then."""
     progress = Progress(BarColumn(12), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
     task = progress.add_task("", total=total, completed=done)
-    has_bar = progress.console.is_interactive and any(isinstance(handler, _Console) for handler in log.handlers)
+    has_bar = _is_shown(progress)
     times, next_line_at = collections.deque([time.monotonic()], _STEPS_TIMED), 0.0
 
     def update(metrics: dict[str, float]) -> None:
@@ -64,7 +75,7 @@ def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
         mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         summary = f"{_SUMMARY.format(**metrics)}{mfu}  {left} left"
         progress.update(task, advance=1, description=summary)
-        news = f"  held-out loss {metrics['eval_loss']:.3f}" if "eval_loss" in metrics else ""
+        news = _validation_losses(metrics)
         news += "  skipped: the loss or a gradient is not finite" if metrics.get("skipped") else ""
         if news or (not has_bar and now >= next_line_at):
             level = logging.WARNING if metrics.get("skipped") else logging.INFO
@@ -73,3 +84,17 @@ def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
 
     with progress if has_bar else contextlib.nullcontext():
         yield update
+
+
+def _is_shown(progress: Progress) -> bool:
+    is_ours = any(isinstance(handler, _Console) for handler in log.handlers)
+    return is_ours and progress.console.is_interactive and is_main_process()
+
+
+def _validation_losses(metrics: dict[str, float]) -> str:
+    text = ""
+    for key, loss in metrics.items():
+        metric, _, source = key.partition("/")
+        if metric == "eval_loss":
+            text += f"  {source or 'held-out'} loss {loss:.3f}"
+    return text
