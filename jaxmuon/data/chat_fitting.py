@@ -13,8 +13,7 @@ from jaxmuon.data.chat_remarks import Remark, Remarks
 from jaxmuon.data.chat_template import MARKER, QUESTION, ChatTemplate, Message, TemplateFailure, Tools
 
 _ROLES = ("system", "user", "assistant", "tool")
-# Mistral's templates refuse an id of any other length.
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALL_ID = "123456789"  # Mistral's templates refuse one of any other length.
 
 
 class ChatFitter:
@@ -55,7 +54,7 @@ class ChatFitter:
 
     def _tries_parts(self, role: str) -> bool:
         """Whether the template reads a list of text parts from `role`. Others fail, skip it, or print the list."""
-        message = {"role": role, "content": [{"type": "text", "text": MARKER}], "tool_call_id": _CALL["id"]}
+        message = {"role": role, "content": [{"type": "text", "text": MARKER}], "tool_call_id": _CALL_ID}
         before = {"assistant": [QUESTION], "tool": _calling({"x": 1})}.get(role, [])
         text = self._try([*before, message, *([QUESTION] if role == "system" else [])])
         return MARKER in text and not re.search(f"""['"]{MARKER}['"]""", text)
@@ -121,7 +120,9 @@ def _left_out(message: Message, number: int) -> ValueError:
 
 
 def _calling(arguments: object) -> list[Message]:
-    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_with_function(_CALL, arguments=arguments)]}]
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": _CALL_ID, "type": "function", "function": function, **function}  # In both forms.
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
 
 def _marker(n: int) -> str:

@@ -59,7 +59,9 @@ class TurnFinder:
             else:
                 prompt, reply = self._last_turn(messages[: n + 1], tools)
                 self._note_changes(message, reply)
-                yield Turn(prompt, reply + self._stop_text(messages, n))
+                if not (reply := reply + self._stop_text(messages, n)):
+                    raise ValueError(f"The chat template adds nothing for message {n + 1}, not even an end token.")
+                yield Turn(prompt, reply)
 
     def _last_turn(self, messages: Sequence[Message], tools: Tools) -> Turn:
         """The generation prompt for the last of `messages`, and what the template adds to it."""
