@@ -34,8 +34,13 @@ mesh:
   stage: auto
 
 optimizer:
-  learning_rate: 5e-3
+  learning_rate: 7e-3
   warmup_steps: 20
+
+# The defaults suit a long run at a low rate. Here the routers would outrun them, and one expert take most tokens.
+loss:
+  balance_weight: 1e-2
+  expert_bias_rate: 5e-3
 
 eval:
   every: 100

@@ -107,6 +107,8 @@ def _parser() -> argparse.ArgumentParser:
     plot.set_defaults(run=_plot)
     plot.add_argument("folders", metavar="RUN_DIR", nargs="+")
     plot.add_argument("--out", metavar="FILE", required=True, help="a .png, .svg or .pdf")
+    plot.add_argument("--metric", metavar="NAME", action="append", default=[], help="any in metrics.jsonl; repeatable")
+    plot.add_argument("--x", choices=["step", "tokens", "time"], default="step", help="the axis (default: step)")
     return parser
 
 
@@ -259,5 +261,6 @@ def _plot(arguments: argparse.Namespace) -> None:
     from jaxmuon.training.reporting.plotting import plot_runs
 
     with _checking():
-        plot_runs([_local_path("RUN_DIR", name) for name in arguments.folders], _local_path("--out", arguments.out))
+        folders = [_local_path("RUN_DIR", name) for name in arguments.folders]
+        plot_runs(folders, _local_path("--out", arguments.out), arguments.metric, arguments.x)
     show(f"Wrote {arguments.out}.")

@@ -6,6 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from jaxmuon.models import family
+from jaxmuon.training.config import suggestions
 from jaxmuon.training.config.files import dotted, load_config
 from jaxmuon.training.config.saved import save_config
 from jaxmuon.training.config.settings import Config, NewtonSchulzConfig
@@ -70,6 +71,58 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         load_config(str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "meant"),
+    [
+        ("lr optimizer.lr optimizer.learning-rate learnign_rate optimizer.lerning_rat", "optimizer.learning_rate"),
+        ("max_steps step", "steps"),
+        ("num_epochs", "epochs"),
+        ("batch_size data.batch_size batch.szie", "batch.size"),
+        ("grad_clip optimizer.max_grad_norm", "optimizer.clip_norm"),
+        ("resume_from checkpoint.init_from", "init_from"),
+        ("scheduler schedule", "optimizer.schedule"),
+        ("optimizer.betas", "optimizer.adam_b1 or optimizer.adam_b2"),
+        ("model.num_experts", "model.n_routed_experts"),
+        ("mesh.size optimizer.min_lr optimizer.min_learning_rate optimizer.decay_steps warmup_ratio", None),
+        ("loss.z_weight data.shuffle data.tokens model.head_dim batch.micro_batch_size optimizer.steps", None),
+    ],
+)
+def test_a_wrong_key_gets_a_real_synonym_or_none(keys, meant):
+    for key in keys.split():
+        with pytest.raises(ValueError, match=f"^{key} is not a setting") as raised:
+            load_config("glm5-tiny", [f"{key}=1"])
+        assert re.findall(r"Did you mean (.*)\?", str(raised.value)) == ([meant] if meant else [])
+
+
+def test_every_synonym_is_of_a_setting():
+    of_other_families = {"model.num_experts", "model.num_key_value_heads"}
+    assert suggestions._SYNONYMS.keys() - dotted(load_config("glm5-tiny").model_dump()).keys() == of_other_families
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "init_from=",
+        "tokens=10B",
+        "epochs=0",
+        "eval.data=a.txt",
+        "eval.data.a.b=c",
+        "data.format=json",
+        "data.mask_documents=yes",
+        "checkpoint.keep_every=0",
+        "optimizer.schedule=cos",
+        "optimizer.decay_fraction=20",
+    ],
+)
+def test_a_bad_value_gets_an_example_that_works_and_sets_something(override):
+    with pytest.raises(ValueError, match="would work") as raised:
+        load_config("glm5-tiny", [override])
+    (example,) = re.findall(r"For example, (\S+) would work", str(raised.value))
+    assert example.startswith(override[:6])
+    assert "null" not in example
+    load_config("glm5-tiny", [example])
 
 
 def test_a_loop_of_links_is_no_config(tmp_path):

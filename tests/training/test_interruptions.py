@@ -21,7 +21,9 @@ def interrupt(folder, number, is_time):
         return process.wait(timeout=120)
 
 
-def test_a_run_survives_every_signal(tmp_path):
+def test_a_run_survives_every_signal(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     whole, folder = tmp_path / "whole", tmp_path / "interrupted"
     subprocess.run([*COMMAND, *arguments(whole, *LONG)], check=True)
 
@@ -36,4 +38,4 @@ def test_a_run_survives_every_signal(tmp_path):
     subprocess.run([*COMMAND, *arguments(folder, *LONG)], check=True)
     assert read_metrics(folder) == read_metrics(whole)
     assert saved_steps(folder)[1:] == [60]
-    assert any((folder / "cache" / "xla").iterdir())
+    assert any((tmp_path / "jaxmuon" / "xla").iterdir())

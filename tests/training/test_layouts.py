@@ -83,7 +83,7 @@ def plain_loss(model, tokens):
 
     def run(block, hidden, loss):
         hidden, indexer_loss, routing, _ = block(hidden)
-        return hidden, loss + indexer_loss + (1e-4 * routing.balance_loss if routing else 0)
+        return hidden, loss + indexer_loss + (1e-2 * routing.balance_loss if routing else 0)
 
     hidden, loss = model.embed(tokens[:, :-1]), 0
     for block in model.layers:

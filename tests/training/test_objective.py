@@ -49,7 +49,7 @@ def test_loss_terms_and_expert_biases(variant, tmp_path):
     assert len(after) == 4
     for n, path in enumerate(after, start=1):
         load = sum(row[n] for row in loads)
-        np.testing.assert_allclose(after[path], before[path] + 0.001 * np.sign(load.mean() - load), atol=1e-7)
+        np.testing.assert_allclose(after[path], before[path] + 0.005 * np.sign(load.mean() - load), atol=1e-7)
 
 
 @pytest.mark.slow

@@ -41,6 +41,9 @@ class Layer(nnx.Module):
         if self.fault == "call":
             raise ValueError("a slip")
         self.sow(nnx.Intermediate, "step" if self.fault == "taken name" else "is_training", not self.deterministic)
+        if self.fault == "later names":
+            self.sow(nnx.Intermediate, "tokens_seen", 2.0)
+            self.sow(nnx.Intermediate, "max_attention_logit", 3.0)
         self.sow(nnx.Intermediate, "bias_bits", jnp.finfo(self.bias.dtype).bits)
         self.sow(nnx.Intermediate, "table_bits", jnp.finfo(self.table.dtype).bits)
         mixed = jnp.tanh(self.mix(x) @ (self.table[...] * self.by_adam[...]) / 8 + self.bias[...]) * self.fixed[...]
@@ -55,7 +58,9 @@ def score(embed, x, batch):
 class Toy(ModelConfig):
     model_type: str = "toy"
     dropout: float = 0.0
-    fault: Literal["build", "call", "forgotten", "misnamed", "no loss", "taken name", "lone weight"] | None = None
+    fault: (
+        Literal["build", "call", "forgotten", "misnamed", "no loss", "taken name", "later names", "lone weight"] | None
+    ) = None
     shifts: tuple[int, ...] = (1, 2)
     pairs: tuple[tuple[int, int], ...] = ()
 
@@ -104,6 +109,7 @@ def test_weights_get_what_they_declare_and_otherwise_what_the_module_gave_them(t
     assert moved["layers/2/table"].any()
     assert not moved["layers/2/fixed"].any()
     assert (metrics["bias_bits"], metrics["table_bits"]) == (3 * 32, 3 * 16)
+    assert "max_attention_logit" not in metrics
 
 
 def test_it_trains_with_dropout_resumes_and_exports(tmp_path, caplog, capsys):
@@ -143,6 +149,11 @@ def test_evaluation_mode_needs_no_random_stream(tmp_path):
 def test_a_name_of_the_trainers_cannot_be_sown(tmp_path):
     with pytest.raises(ValueError, match="sows or logs step"):
         train(settings(tmp_path), "model.fault=taken name")
+
+
+def test_a_model_keeps_a_name_that_the_trainer_took_later(tmp_path):
+    (line,) = read_metrics(train(settings(tmp_path), "model.fault=later names", "mesh.stage=1", "steps=1"))
+    assert (line["tokens_seen"], line["max_attention_logit"]) == (3 * 2, 3 * 3)
 
 
 def test_settings_that_a_checkpoint_would_lose_are_refused(tmp_path, no_compiling):

@@ -1,5 +1,6 @@
 """The host stays a step ahead, and reports speed as a share of the device's peak."""
 
+import os
 import threading
 import types
 
@@ -10,7 +11,9 @@ import pytest
 from jaxmuon.training import running
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.mesh import abstract_mesh, build_mesh
+from jaxmuon.training.norms import BY_LAYER
 from jaxmuon.training.planning import targets
+from jaxmuon.training.reporting.records import Records
 from jaxmuon.training.stages import StagedModel
 from jaxmuon.training.step import Trainer
 
@@ -27,7 +30,11 @@ def test_a_step_is_started_before_the_last_one_is_read(blocked, monkeypatch, no_
     cpu = targets.TARGETS["h100"]._replace(device_kinds=(jax.devices()[0].device_kind,), peak_flops=1e10)
     monkeypatch.setitem(targets.TARGETS, "cpu", cpu)
     monkeypatch.setattr(running, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
-    steps, clock.now = running.RunningSteps(Trainer(config, build_mesh(config)), events.append, {}), 0
+    monkeypatch.setattr(running, "peak_memory", lambda devices: 5)
+    trainer, clock.now = Trainer(config, build_mesh(config)), 0
+    records = Records(lambda metrics, details: events.append(metrics), lambda: None, elapsed_seconds=100)
+    by_layer = dict.fromkeys(BY_LAYER, np.ones(len(trainer.norms.layers)))
+    steps = running.RunningSteps(trainer, records, {}, inherited_tokens=7)
 
     class NotSkipped(types.SimpleNamespace):
         def __array__(self, *_, **__):
@@ -37,13 +44,24 @@ def test_a_step_is_started_before_the_last_one_is_read(blocked, monkeypatch, no_
     def train_step(state, tokens):
         events.append(f"start {state + 1}")
         clock.now += blocked
-        return state + 1, {"skipped": NotSkipped(ready=2 * (state + 1))}
+        return state + 1, {"skipped": NotSkipped(ready=2 * (state + 1))} | by_layer
 
     for step in (1, 2, 3):
         steps.start(step, train_step, step - 1, None)
     steps.finish()
     speed = {"tokens_per_second": 16 * 64 / 2, "mfu": pytest.approx(16 * 64 / 2 * flops("glm5-tiny") / 2e10)}
-    assert events == ["start 1", "start 2", {"step": 1} | speed, "start 3", {"step": 2} | speed, {"step": 3} | speed]
+    first, second, third = (
+        {"step": n, "tokens_seen": 7 + n * 16 * 64, "elapsed_seconds": 100 + 2 * n, "peak_memory_bytes": 5} | speed
+        for n in (1, 2, 3)
+    )
+    assert events == ["start 1", "start 2", first, "start 3", second, third]
+
+
+def test_peak_memory_is_the_fullest_devices_or_else_the_processs():
+    devices = [types.SimpleNamespace(memory_stats=lambda x=x: {"peak_bytes_in_use": x}) for x in (3, 9, 4)]
+    assert running.peak_memory(devices) == 9
+    held = np.ones(2**25, np.uint8)
+    assert held.nbytes < running.peak_memory(jax.devices()) < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def test_llamas_flops_are_six_a_weight_and_causal_attention():

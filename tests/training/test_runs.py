@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -25,7 +26,7 @@ from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.save import Saver
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.saved import save_config
-from jaxmuon.training.reporting.plotting import read_metrics as read_for_plot
+from jaxmuon.training.reporting.curves import read_metrics as read_for_plot
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,9 @@ def test_metrics_have_one_line_a_step(finished):
     lines = read_metrics(finished)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert [line["step"] for line in lines if "eval_loss" in line] == [4, 6]
-    assert lines[0].keys() == {"step", "loss", "lm_loss", "grad_norm", "learning_rate", "initial_eval_loss"}
+    health = {"tokens_seen", "max_attention_logit", "update_rms/muon", "update_rms/adamw"}
+    assert lines[0].keys() == {"step", "loss", "lm_loss", "grad_norm", "learning_rate", "initial_eval_loss"} | health
+    assert [line["tokens_seen"] for line in lines] == [4 * 16 * step for step in range(1, 7)]
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
 
 
@@ -101,13 +104,19 @@ def test_tensorboard_has_the_same_curves(finished):
         event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
         points |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
     expected = {(x["step"], name): x[name] for x in read_for_plot(finished) for name in x if name != "step"}
-    assert points == pytest.approx(expected)
+    assert {key: points.pop(key) for key in expected} == pytest.approx(expected)
+    layers = ["embed", "layers/0", "layers/1", "layers/2", "layers/3", "norm", "head"]
+    assert {name for _, name in points} == {f"{kind}_norm/{x}" for kind in ("grad", "weight") for x in layers}
+    assert np.linalg.norm([points[6, f"grad_norm/{x}"] for x in layers]) == pytest.approx(expected[6, "grad_norm"])
+    head = saved_weights(finished, 4)["head/kernel"]
+    assert points[5, "weight_norm/head"] == pytest.approx(np.linalg.norm(np.float64(head)))
 
 
 def test_the_same_command_resumes_to_the_same_numbers(finished, killed, capsys):
     (killed / "metrics.jsonl").write_text((killed / "metrics.jsonl").read_text().partition("\n")[2])
     assert train(killed, "--profile") == read_metrics(finished)[1:]
-    assert "Resuming from step 2" in capsys.readouterr().out
+    assert re.search(r"Resuming from step 2.*\nCompiled and loaded in [\d.]+ s", capsys.readouterr().out)
+    assert np.all(np.diff([line["elapsed_seconds"] for line in read_for_plot(killed)]) > 0)
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["2", "4", "6"]
     assert list(killed.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
     train(killed)
@@ -218,6 +227,15 @@ def test_a_recipes_later_choice_does_not_change_a_run_under_way(tmp_path):
 
     assert (mtp_input(), mtp_input(f"output_dir={folder}")) == ("after_norm", "before_norm")
     assert mtp_input(f"output_dir={folder}", "loss.mtp_input=after_norm") == "after_norm"
+
+    def balancing(name, *overrides):
+        config = load_config(name, overrides)
+        return config.optimizer.learning_rate, config.loss.balance_weight, config.loss.expert_bias_rate
+
+    assert balancing("glm5-tiny", f"output_dir={folder}") == (5e-3, 1e-4, 1e-3)
+    assert balancing("glm5-744b-indexer-warmup", f"output_dir={folder}")[-1] == 0
+    save_config(load_config("glm5-tiny"), folder / "config.yaml")
+    assert balancing("glm5-tiny", f"output_dir={folder}") == balancing("glm5-tiny") != (5e-3, 1e-4, 1e-3)
 
 
 def test_a_live_run_keeps_its_folder(killed, no_compiling):

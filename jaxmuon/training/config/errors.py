@@ -1,13 +1,20 @@
 """Says plainly what is wrong with a config, and what would work."""
 
-import difflib
+import json
+import re
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pydantic
 
+from jaxmuon.training.config.suggestions import suggestions
+
 _EXAMPLES_OF_UNSET = {
+    "init_from": "runs/base",
+    "tokens": "2e9",
+    "epochs": 3,
+    "checkpoint.keep_every": 5000,
     "data.path": "book.txt",
     "data.tokenizer": "tokenizer.json",
     "model.pretrained": "my-model",
@@ -45,18 +52,29 @@ def explain(
         return _explain_unknown(key, str(first["loc"][-1]), [*examples])
     if key.startswith("data.path"):
         return "data.path must be a path, a list of paths, or paths with positive weights, as in {a.txt: 3, b.txt: 1}."
+    if first["loc"][:2] == ("eval", "data"):
+        return (
+            "eval.data must give each source a name of letters, digits, _ or -, and a path or a list of paths. "
+            "For example, eval.data.books=books.txt would work."
+        )
     if example := _EXAMPLES_FOR_GLOBS.get(".".join(map(str, first["loc"][:2]))):
         examples = {key: example if len(first["loc"]) > 2 else f'{{"embed/*": {example}}}'}
     # pydantic appends the name of a union's member to the key.
     key = next((name for name in examples if key.startswith(f"{name}.")), key)
     name = next((name for name in examples if f"{name}.".startswith(f"{key}.")), None)
-    advice = f" For example, {name}={'null' if examples[name] is None else examples[name]} would work." if name else ""
+    advice = f" For example, {name}={_as_yaml(examples[name])} would work." if name else ""
     if first["type"] == "missing" and name is None:
         return f"{key} is missing."
     if first["type"] == "missing":
         return f"{key} is missing.{advice if name == key else ''} To start from a recipe, add `extends: glm5-tiny`."
-    requirement = "should hold settings" if first["type"] == "model_type" else first["msg"].removeprefix("Input ")
+    requirement = (
+        "should hold settings" if first["type"] == "model_type" else re.sub("^(Input|String) ", "", first["msg"])
+    )
     return f"{key} is {reprlib.repr(first['input'])}, but {requirement}.{advice}"
+
+
+def _as_yaml(value: Any) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def _explain_unknown(key: str, last: str, names: Sequence[str]) -> str:
@@ -65,8 +83,10 @@ def _explain_unknown(key: str, last: str, names: Sequence[str]) -> str:
     if key in names:
         section, _, rest = last.partition(".")
         return f"{key} has dots only on the command line. In a file, indent `{rest}:` under `{section}:`."
-    sections = {name.rpartition(".")[0] for name in names} - {""}
-    elsewhere = [name for name in names if name.endswith(f".{'learning_rate' if last == 'lr' else last}")]
-    closest = elsewhere or difflib.get_close_matches(key, [*names, *sections, "extends"], n=1)
-    advice = f"Did you mean {closest[0]}?" if closest else f"The sections are {', '.join(sorted(sections))}."
-    return f"{key} is not a setting. {advice}"
+    known = sorted({*names, *(name.rpartition(".")[0] for name in names), "extends"} - {""})
+    if meant := suggestions(key, known):
+        return f"{key} is not a setting. Did you mean {' or '.join(meant)}?"
+    section = key.rpartition(".")[0]
+    siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
+    place = f"Those of {section}" if section else "The settings and sections"
+    return f"{key} is not a setting. {place} are {', '.join(siblings)}." if siblings else f"{key} is not a setting."

@@ -29,8 +29,11 @@ _PACKAGE = Path(__file__).parents[2]
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 # As YAML, a name such as 2024 or "draft #2" would change.
 _NAME_KEYS = ("output_dir", "init_from", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
-# What recipes have gained since they were released, and its default, which a run from before keeps.
-_GAINED = {"mtp_input": "before_norm"}
+# The settings that each recipe has changed since it was released, as they were. A run from before keeps those.
+_AS_RELEASED: dict[str, dict[str, Any]] = {
+    "glm5-744b-muon": {"loss.mtp_input": "before_norm"},
+    "glm5-tiny": {"optimizer.learning_rate": 5e-3, "loss.balance_weight": 1e-4, "loss.expert_bias_rate": 1e-3},
+}
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -38,7 +41,7 @@ class _Layer(NamedTuple):
     """What one recipe or file says, or all the overrides."""
 
     settings: dict[str, Any]
-    is_recipe: bool
+    recipe: str | None = None
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -53,7 +56,7 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
         defaults, layers = {}, _with_bases(dict(source), Path("the config"), [])
     else:
         defaults, layers = {"output_dir": f"runs/{Path(source).stem}"}, _read_with_bases(os.fspath(source), Path(), [])
-    layers.append(_Layer(changes, is_recipe=False))
+    layers.append(_Layer(changes))
     asked = defaults | _flatten(layers)
     resumed = resumed_settings(asked.get("output_dir"))
     if isinstance(parent := asked.get("init_from"), str):
@@ -101,11 +104,14 @@ def _model_keys(settings: dict[str, Any]) -> list[str]:
 
 def _as_begun(layer: _Layer, resumed: dict[str, Any]) -> _Layer:
     """A change to a recipe must not change a run that is under way, or its branches."""
-    gained = _GAINED.keys() & _section(layer.settings, "loss").keys()
-    if not (layer.is_recipe and resumed and gained):
+    if not (resumed and layer.recipe in _AS_RELEASED):
         return layer
-    before = {key: _section(resumed, "loss").get(key, _GAINED[key]) for key in gained}
-    return layer._replace(settings=_merge(layer.settings, {"loss": before}))
+    settings = layer.settings
+    for key, released in _AS_RELEASED[layer.recipe].items():
+        section, name = key.split(".")
+        if _section(resumed, section).get(name, released) == released:  # The run may be older than the key.
+            settings = _merge(settings, {section: {name: released}})
+    return layer._replace(settings=settings)
 
 
 def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
@@ -113,10 +119,8 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
     if not run:
         return layers
     inherited = {"model": _section(run, "model"), "data": {"tokenizer": _section(run, "data").get("tokenizer")}}
-    stripped = [
-        _Layer(_without_model(layer.settings), is_recipe=True) if layer.is_recipe else layer for layer in layers
-    ]
-    return [_Layer(inherited, is_recipe=False), *stripped]
+    stripped = [_Layer(_without_model(layer.settings), layer.recipe) if layer.recipe else layer for layer in layers]
+    return [_Layer(inherited), *stripped]
 
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +169,7 @@ def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -
     if not (base is None or (isinstance(base, str) and base.isprintable())):
         raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
     bases = [] if base is None else _read_with_bases(base, path.parent, [*extended_by, path])
-    return [*bases, _Layer(settings, is_recipe=path in _RECIPES.values())]
+    return [*bases, _Layer(settings, path.stem if path in _RECIPES.values() else None)]
 
 
 def _set_override(settings: dict[str, Any], override: str) -> None:
