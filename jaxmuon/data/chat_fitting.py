@@ -12,7 +12,7 @@ from typing import Any
 from jaxmuon.data.chat_remarks import Remark, Remarks
 from jaxmuon.data.chat_template import MARKER, QUESTION, ChatTemplate, Message, TemplateFailure, Tools
 
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CALL_ID = "123456789"  # Mistral's templates refuse one of any other length.
 
 
@@ -36,6 +36,8 @@ class ChatFitter:
         if outline not in self._shows_tools:
             self._check_nothing_is_dropped(fitted, tools)
             self._shows_tools[outline] = tools is None or self._try(fitted, tools) != self._try(fitted)
+        # Many templates print any role, so a misspelt `assistant` would pass as context.
+        self._remarks[Remark.ODD_ROLE] += any(message["role"] not in _ROLES for message in messages)
         self._remarks[Remark.TOOLS_LOST] += not self._shows_tools[outline]
         if special := self._special_text.search("\0".join(map(text_of, fitted))):
             if self._template.escapes_special_text:

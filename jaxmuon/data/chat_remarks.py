@@ -9,6 +9,7 @@ class Remark(enum.Enum):
 
     NULL = "skipped {} whose messages are null"
     NO_REPLY = "skipped {} with no assistant turn"
+    ODD_ROLE = "the roles of {} include an unusual one, whose turns are not trained"
     SPLIT = "split {} into several sequences, since the template rewrites earlier turns"
     OPENING_REPLY = "did not train the first turn of {}, where the assistant opens with no prompt"
     UNWEIGHTED = "did not train {} of the turns, whose weight is 0"

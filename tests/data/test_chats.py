@@ -198,6 +198,12 @@ MASKS = {
         ["<assistant>b<end>\n<user>c<end>\n<assistant>«d<end>\n»"],
         "did not train the first turn of 1",
     ),
+    "a role is misspelt": (
+        PLAIN,
+        [*TWO_TURNS[:3], {"role": "assitant", "content": "d"}],
+        ["<user>a<end>\n<assistant>«b<end>\n»"],
+        "the roles of 1 include an unusual one",
+    ),
     "a weight of 0": (
         PLAIN,
         [user("a"), assistant("b", weight=0), assistant("d", weight=1)],
