@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -33,7 +34,7 @@ class UncachedModel:
     def __call__(self, sequences: Sequences) -> NextLogits:
         length = sequences.shape[1]
         padded = np.pad(sequences, [(0, 0), (0, min(bucket(length), self._longest) - length)])
-        return _logits_at(self._model, padded, length - 1)
+        return _logits_at(self._model, jax.device_put(padded), length - 1)
 
 
 def _takes_one_argument(model: Any) -> bool:
