@@ -13,9 +13,9 @@ batch:
   microbatches: 2
 
 optimizer:
-  learning_rate: 2e-4
+  learning_rate: 1e-3 # For a model of a billion parameters or more, start from 1e-4.
   schedule: linear
-  warmup_steps: 3
+  warmup_steps: 2
   final_lr_fraction: 0.1
   weight_decay: 0
 

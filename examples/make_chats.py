@@ -8,7 +8,7 @@ import random
 
 CAPITALS = {
     "France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Egypt": "Cairo", "Peru": "Lima", "Kenya": "Nairobi",
-    "Norway": "Oslo", "Greece": "Athens", "Cuba": "Havana", "Poland": "Warsaw", "Austria": "Vienna", "Chile": "Santiago",
+    "Norway": "Oslo", "Greece": "Athens", "Cuba": "Havana", "Poland": "Warsaw", "Austria": "Vienna", "Iran": "Tehran",
 }  # fmt: skip
 OPPOSITES = {
     "hot": "cold", "up": "down", "fast": "slow", "early": "late", "open": "closed", "happy": "sad",

@@ -18,6 +18,8 @@ def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) 
     log.info(f"Model    {name}, {trainer.model.parameter_count:,} parameters, {config.dtype}, {config.optimizer.name}")
     for note in config.model.notes(config.loss):
         log.warning(f"Note     {note}")
+    if config.data.has_documents and not type(config.model).__module__.startswith("jaxmuon."):
+        log.warning("Note     Rows are packed, so the model's own attention must keep to batch.documents.")
     mesh = " ".join(config.mesh.as_overrides())
     log.info(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
     for description in data.descriptions:
