@@ -40,7 +40,6 @@ def generate(
 
     Example:
         >>> import jax
-import jax.core
         >>> from jaxmuon.models import generate, load_pretrained
         >>> model = load_pretrained("my-model")
         >>> generate(model, [[5, 6, 7]], max_tokens=4, temperature=0.8, top_p=0.9, key=jax.random.key(0)).shape
