@@ -10,7 +10,8 @@ from typing import Any
 from jaxmuon.data import BYTES, READER, Source, held_out_batches
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.training.agreement import check_same, check_same_settings, failing_together
-from jaxmuon.training.checkpoint.finding import find_run, held_checkpoint
+from jaxmuon.training.checkpoint.finding import find_run, held_path
+from jaxmuon.training.checkpoint.manifest import Manifest, manifest_without_orbax
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checks import with_checked_kernels
 from jaxmuon.training.config.files import read_overrides, read_settings, revised
@@ -51,19 +52,22 @@ def open_scoring(
     folder, step = find_run(name, step)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to_console(to_stderr=True))
-        saved = stack.enter_context(held_checkpoint(folder, step)) if folder else None
-        config = _config(_run_settings(saved, changes) if saved else _pretrained_settings(name, changes), changes)
+        path = stack.enter_context(held_path(folder, step)) if folder else None
+        settings = _run_settings(manifest_without_orbax(path), changes) if path else _pretrained_settings(name, changes)
+        config = _config(settings, changes)
         devices_for(config, processes := join_processes(config))
         check_same_settings(config)
         with failing_together():
             mesh = build_mesh(config, processes)
             trainer = Trainer(config := for_devices(config, mesh.size), mesh)
+            saved = SavedStep(path) if path else None
             weights = saved or PretrainedWeights(name, config.model)
             tokenizer = None if "tokenizer" in changes.get("data", {}) else _own_tokenizer(folder)
             reader = reader_of(saved.manifest) if saved and config.data.format == "text" else READER
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
             sources = _open_sources(config, tokenizer, reader, cache, is_known=not folder or bool(tokenizer))
-        check_same({f"The samples of {x}": len(source) for x, source in sources.items()}, "Give each the same files.")
+        facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
+        check_same(facts, "Give every process the same files, and --step if the run is live.")
         yield lambda: _score(trainer, weights, sources) | ({"step": saved.step} if saved else {})
 
 
@@ -84,10 +88,10 @@ def _read_changes(overrides: Sequence[str]) -> dict[str, Any]:
     return read_overrides(overrides)
 
 
-def _run_settings(saved: SavedStep, changes: dict[str, Any]) -> dict[str, Any]:
+def _run_settings(manifest: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
     if "model" in changes:
         raise ValueError("model.revision is for a model on the hub. Choose among a run's checkpoints with --step.")
-    config = saved.manifest.stored_config()
+    config = manifest.stored_config()
     rows = config.batch.size // (config.batch.microbatches * config.mesh.replicas)
     # The optimizer is never built on the devices, and its settings for a weight may not suit another layout.
     own = {"batch": {"size": rows, "microbatches": 1}, "optimizer": {"learning_rate": 0}}

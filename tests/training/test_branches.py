@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
-from runs import DATA, assert_same_course, read_metrics, saved_steps
+from runs import COMMAND, DATA, assert_same_course, read_metrics, saved_steps
 
 from jaxmuon.cli import main
 from jaxmuon.data.megatron import TokenFile, write_pair
@@ -53,6 +54,14 @@ def test_a_named_source_is_scored_apart_and_as_eval_scores_it(root, parent, caps
     assert last["eval_tokens/other"] == score["tokens"] == 221
     assert last["eval_loss/other"] == pytest.approx(score["loss"], rel=1e-6)
     assert last["eval_loss/other"] != pytest.approx(last["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_eval_makes_the_devices_for_a_mesh(root, parent):
+    """It takes a process in which nothing has started JAX yet."""
+    command = [*COMMAND, "eval", str(parent), f"data.path={root}/c", "mesh.data=3", "--json"]
+    score = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert score["loss"] == pytest.approx(read_metrics(parent)[-1]["eval_loss/other"], rel=1e-6)
 
 
 def test_with_nothing_changed_a_branch_goes_on_as_its_parent_did(root, parent, tmp_path):

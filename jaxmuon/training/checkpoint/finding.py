@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from jaxmuon.data import refuse_url
 from jaxmuon.training.checkpoint.restore import SavedStep
@@ -30,6 +31,13 @@ def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]
 @contextlib.contextmanager
 def held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
     """By default the latest. The run does not drop it meanwhile."""
+    with held_path(folder, step) as path:
+        yield SavedStep(path)
+
+
+@contextlib.contextmanager
+def held_path(folder: RunFolder, step: int | None) -> Iterator[Path]:
+    """The same, unopened, since Orbax starts JAX."""
     for _ in range(_ATTEMPTS):
         steps = saved_steps(folder.checkpoints)
         if (chosen := max(steps, default=0) if step is None else step) not in steps:
@@ -38,7 +46,7 @@ def held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
             if chosen not in saved_steps(folder.checkpoints):
                 continue
             try:
-                yield SavedStep(steps[chosen])
+                yield steps[chosen]
             except OSError:
                 if chosen in saved_steps(folder.checkpoints):
                     raise

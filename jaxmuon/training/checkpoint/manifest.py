@@ -87,6 +87,15 @@ def read_manifest(saved: Any, path: Path) -> Manifest:
         raise damaged(path, "Its manifest lacks a key.") from None
 
 
+def manifest_without_orbax(path: Path) -> Manifest:
+    """For a command that needs a checkpoint's config before JAX starts, which opening it with Orbax would do."""
+    try:
+        stored = json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        raise damaged(path, "Its manifest is missing, or is not JSON.") from None
+    return read_manifest(stored, path)
+
+
 def damaged(path: Path, cause: str) -> OSError:
     return OSError(f"{path} cannot be read. To use the one before, move it away. {cause}")
 
