@@ -8,8 +8,8 @@ import pytest
 from runs import assert_same_course, train
 
 from jaxmuon.cli import main
-from jaxmuon.models.layers import clipped, dispatch
-from jaxmuon.models.ops.attention import attention
+from jaxmuon.models.layers import dispatch
+from jaxmuon.models.ops.attention import attention, attention_with_logsumexp
 from jaxmuon.models.ops.comparison import worst_row_error
 from jaxmuon.models.ops.grouped_matmul import grouped_matmul
 from jaxmuon.models.ops.kernels import Kernel, Kernels
@@ -55,8 +55,12 @@ def cannot_be_compiled(queries, *arguments, **options):
 
 
 def plant(monkeypatch, run):
-    planted = Kernel("a planted kernel", ("cpu",), run, lambda *_, **__: True)
-    monkeypatch.setattr(clipped, "attention", dataclasses.replace(attention, kernels=(planted,)))
+    def with_logsumexp(*arguments, **options):
+        return run(*arguments, **options), attention_with_logsumexp.reference(*arguments, **options)[1]
+
+    planted = Kernel("a planted kernel", ("cpu",), with_logsumexp, lambda *_, **__: True)
+    op = dataclasses.replace(attention_with_logsumexp, kernels=(planted,))
+    monkeypatch.setattr("jaxmuon.models.ops.attention.attention_with_logsumexp", op)
 
 
 def trainer_for(*overrides, **options):
@@ -112,7 +116,7 @@ def test_a_run_goes_on_with_the_reference(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_that_run_would_have_gone_wrong_unchecked(tmp_path, monkeypatch):
     plant(monkeypatch, wrong_gradient)
-    monkeypatch.setattr("jaxmuon.training.run.check_kernels", lambda trainer: [])
+    monkeypatch.setattr("jaxmuon.training.checks.check_kernels", lambda trainer: [])
     with pytest.raises(AssertionError):
         assert_same_course(train(tmp_path / "auto", *SHORT), train(tmp_path / "xla", *SHORT, "kernels=xla"))
 

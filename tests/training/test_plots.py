@@ -36,6 +36,11 @@ def test_a_named_source_gets_a_panel_that_starts_before_training(tmp_path, axis,
     assert line.get_color() == training.lines[1].get_color()
 
 
+def test_the_legend_tells_of_a_run_without_the_metric(tmp_path):
+    (legend,) = draw_runs([write_run(tmp_path / "new", [2, 1]), DATA / "run-v1"], ["elapsed_seconds"]).legends
+    assert ["none of these" in text.get_text() for text in legend.texts] == [False, True]
+
+
 def test_the_first_losses_do_not_flatten_the_tails(tmp_path):
     steps = np.arange(200)
     tails = [floor + 0.2 * (1 - steps / 200) for floor in (2.0, 2.05)]

@@ -57,7 +57,8 @@ def draw_runs(folders: Sequence[Path], metrics: Sequence[str] = (), axis: Axis =
             axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: _abbreviated(tokens)))
         axes.grid(alpha=0.3)
     handles = [Line2D([], [], color=f"C{k}") for k in range(len(runs))]
-    figure.legend(handles, [*map(_literal, runs)], loc="outside upper center", ncols=3, frameon=False)
+    labels = [run if curves.keys() & names else f"{run} (has logged none of these)" for run, curves in runs.items()]
+    figure.legend(handles, [*map(_literal, labels)], loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 
