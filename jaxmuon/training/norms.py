@@ -69,7 +69,7 @@ class _Groups:
     def sums_of_squares(self, stacks: Stacks) -> Float[Array, " groups"]:
         """Each weight is summed where it lies, so that only one number for it leaves its device."""
         squares = {
-            stack: jnp.square(stacks[stack]).sum(range(numbers.ndim, stacks[stack].ndim))
+            stack: jnp.square(stacks[stack]).sum(tuple(range(numbers.ndim, stacks[stack].ndim)))
             for stack, numbers in self._numbers.items()
         }
         return jax.ops.segment_sum(_joined(squares), _joined(self._numbers), len(self.names))

@@ -242,7 +242,7 @@ class Trainer:
         rate = build_schedule(self.config, peaks.muon, self.schedule_start)(update_count(state.optimizer))
         metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
         metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
-        metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": rate, "skipped": ~is_finite}
+        metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": jnp.float32(rate), "skipped": ~is_finite}
         return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
 
     def _batch_metrics(self, batch: Samples | Batch, stats: Mapping[str, PyTree]) -> Metrics:
