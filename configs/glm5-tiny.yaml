@@ -34,7 +34,7 @@ mesh:
   stage: auto
 
 optimizer:
-  learning_rate: 7e-3
+  learning_rate: 5e-3
   warmup_steps: 20
 
 # The defaults suit a long run at a low rate. Here the routers would outrun them, and one expert take most tokens.

@@ -22,7 +22,7 @@ class RunFolder:
         self.config, self.metrics = path / CONFIG_NAME, path / "metrics.jsonl"
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
         self.tokenizer, self.model_files = path / "tokenizer", path / "pretrained-files"
-        self.tokens, self.compiled = path / "cache" / "tokens", path / "cache" / "xla"
+        self.tokens = path / "cache" / "tokens"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

@@ -52,7 +52,7 @@ def test_a_wsd_run_that_is_extended_before_its_decay_is_the_longer_run(tmp_path)
     (tmp_path / "extended" / "checkpoints" / "6").rename(tmp_path / "decayed")
     whole = train(tmp_path / "whole", *wsd, "steps=10")
     assert train(tmp_path / "extended", *wsd, "steps=10") == whole
-    assert [line["learning_rate"] / 7e-3 for line in whole[5:]] == pytest.approx([1, 1, 11 / 15, 7 / 15, 0.2])
+    assert [line["learning_rate"] / 5e-3 for line in whole[5:]] == pytest.approx([1, 1, 11 / 15, 7 / 15, 0.2])
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ from jaxmuon.models.ops.causal import Documents
 from jaxmuon.models.ops.recompute import CHOICE, named
 from jaxmuon.models.weights import declare
 
+__all__ = ["Router"]
+
 _TINY = 1e-20  # Keeps a sum of sigmoids that all underflow from dividing by zero.
 
 

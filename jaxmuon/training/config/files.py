@@ -32,7 +32,7 @@ _NAME_KEYS = ("output_dir", "init_from", "data.tokenizer", "data.text_key", "mod
 # The settings that each recipe has changed since it was released, as they were. A run from before keeps those.
 _AS_RELEASED: dict[str, dict[str, Any]] = {
     "glm5-744b-muon": {"loss.mtp_input": "before_norm"},
-    "glm5-tiny": {"optimizer.learning_rate": 5e-3, "loss.balance_weight": 1e-4, "loss.expert_bias_rate": 1e-3},
+    "glm5-tiny": {"loss.balance_weight": 1e-4, "loss.expert_bias_rate": 1e-3},
 }
 _COMMIT = re.compile("[0-9a-f]{40}")
 
