@@ -21,7 +21,7 @@ from jaxmuon.data.order import Reading, read_before, samples_drawn, shuffle_seed
 from jaxmuon.data.packed import Packed, pack_text, stack
 from jaxmuon.data.prepare import describe_nulls
 from jaxmuon.data.sources import ChatSource, Cut, Source, TextSource, all_samples, split_chats, split_samples
-from jaxmuon.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, describe_ending, load_tokenizer
+from jaxmuon.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, describe_ending, first_difference, load_tokenizer
 
 __all__ = [
     "BYTES",
@@ -53,6 +53,7 @@ __all__ = [
     "find_chat_files",
     "find_files",
     "find_legacy_files",
+    "first_difference",
     "held_out_batches",
     "load_legacy_tokenizer",
     "load_tokenizer",

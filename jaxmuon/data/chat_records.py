@@ -59,13 +59,14 @@ def read_chats(path: Path, kind: FileKind, file: BinaryIO) -> Iterator[Chat]:
 def _no_chats_in(path: Path) -> ValueError:
     return ValueError(
         f"{path} is not named as JSON Lines, JSON, Parquet or Arrow, which data.format=chat reads. "
-        f"Each line of a .jsonl file is a chat, such as {_EXAMPLE}."
+        f"Each line of a .jsonl file is a chat, such as {_EXAMPLE}. For plain text, set data.format=text."
     )
 
 
 def _chat_fields(names: list[str], where: str) -> list[str]:
     if "messages" not in names:
         advice = _SHAREGPT if "conversations" in names else f"A chat is a record such as {_EXAMPLE}."
+        advice += " For plain text, set data.format=text." if "text" in names else ""
         raise ValueError(f"{where} has no 'messages', but {[name[:40] for name in names[:10]]}. {advice}")
     return [name for name in ("messages", "tools") if name in names]
 

@@ -37,11 +37,12 @@ class Chats:
     Attributes:
         lengths: Each sequence's tokens, up to and including its last trained one.
         chat_numbers: Which chat each sequence is from, rising from 0 without gaps.
-        stems: The names of its files in the cache, without their suffixes.
+        stem: The name of its files in the cache, without their suffixes.
+        date: The day that its template prints, if it prints one.
         notes: The end of a line about the source.
     """
 
-    def __init__(self, prefix: Path, vocab_size: int, stems: set[str]) -> None:
+    def __init__(self, prefix: Path, vocab_size: int, date: datetime.date | None) -> None:
         with np.load(prefix.with_suffix(".npz")) as summary:
             self.lengths: Int[np.ndarray, " sequences"] = summary["lengths"]
             self.chat_numbers: Int[np.ndarray, " sequences"] = summary["chat_numbers"]
@@ -51,7 +52,7 @@ class Chats:
                 f"The chats have the token {largest}, outside the vocabulary: model.vocab_size is {vocab_size}. "
                 "Is data.tokenizer another model's?"
             )
-        self.stems = stems
+        self.stem, self.date = prefix.name, date
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._stream = Corpus([prefix.with_suffix(".idx")], 2 * vocab_size)
 
@@ -70,24 +71,25 @@ class Chats:
         return Fingerprint(digest.hexdigest(), stream.counts[1::2])
 
 
-def open_chats(files: Mapping[Path, FileKind], tokenizer: Tokenizer, cache: Path, vocab_size: int) -> Chats:
-    """Tokenises the chats in `files`, unless the folder `cache` has them already."""
-    sources = find_templates(tokenizer.files).values()
-    stem = _cache_key(files, tokenizer)
-    stems, today = {stem}, None
-    if any("strftime_now" in source for source in sources):
-        today = _first_date(cache / f"{stem}.date")
-        stem = hashlib.sha256(f"{stem} {today}".encode()).hexdigest()[:32]
-        stems.add(stem)
-    prefix = cache / stem
+def open_chats(
+    files: Mapping[Path, FileKind],
+    tokenizer: Tokenizer,
+    cache: Path,
+    vocab_size: int,
+    date: datetime.date | None = None,
+) -> Chats:
+    """Tokenises the chats in `files`, unless the folder `cache` has them already. `date` is by default today's."""
+    prints_date = any("strftime_now" in source for source in find_templates(tokenizer.files).values())
+    date = (date or _today()) if prints_date else None
+    prefix = cache / _cache_key(files, tokenizer, date)
     if not all(prefix.with_suffix(suffix).exists() for suffix in (".bin", ".idx", ".npz")):
-        _write_chats(files, tokenizer, today, prefix)
-    return Chats(prefix, vocab_size, stems)
+        _write_chats(files, tokenizer, date, prefix)
+    return Chats(prefix, vocab_size, date)
 
 
-def _cache_key(files: Mapping[Path, FileKind], tokenizer: Tokenizer) -> str:
-    """A hash of everything that the tokens depend on, but for the date."""
-    digest = hashlib.sha256(f"chats {_RULES}".encode())
+def _cache_key(files: Mapping[Path, FileKind], tokenizer: Tokenizer, date: datetime.date | None) -> str:
+    """A hash of everything that the tokens depend on."""
+    digest = hashlib.sha256(f"chats {_RULES} {date}".encode())
     for name, content in sorted(tokenizer.files.items()):
         digest.update(name.encode() + hashlib.sha256(content).digest())
     for path, kind in files.items():
@@ -98,18 +100,12 @@ def _cache_key(files: Mapping[Path, FileKind], tokenizer: Tokenizer) -> str:
     return digest.hexdigest()[:32]
 
 
-def _first_date(record: Path) -> datetime.date:
-    """The day on which these chats were first opened, so that a run that resumes on another has the same data."""
-    if epoch := os.environ.get("SOURCE_DATE_EPOCH"):  # The convention of reproducible builds.
-        if not epoch.isdecimal():
-            raise ValueError(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, but is {epoch!r}.")
-        today = datetime.datetime.fromtimestamp(int(epoch), datetime.UTC).date()
-    elif record.exists():
-        return datetime.date.fromisoformat(record.read_text())
-    else:
-        today = datetime.date.today()
-    _write_whole(record, today.isoformat().encode())
-    return today
+def _today() -> datetime.date:
+    if not (epoch := os.environ.get("SOURCE_DATE_EPOCH")):  # The convention of reproducible builds.
+        return datetime.date.today()
+    if not epoch.isdecimal():
+        raise ValueError(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, but is {epoch!r}.")
+    return datetime.datetime.fromtimestamp(int(epoch), datetime.UTC).date()
 
 
 def _write_chats(

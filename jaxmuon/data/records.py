@@ -27,8 +27,9 @@ class TextField:
     def position(self, names: Sequence[str], where: str) -> int:
         if self.key not in names:
             shown = [name[:40] for name in names[:10]]
+            chats = " For chats, set data.format=chat." if "messages" in names else ""
             raise ValueError(
-                f"{where} has no {self.key!r}, but {shown}. Name the text with data.text_key, or --text-key."
+                f"{where} has no {self.key!r}, but {shown}.{chats} Name the text with data.text_key, or --text-key."
             )
         if names.count(self.key) > 1:
             raise ValueError(f"{where} has {self.key!r} twice.")

@@ -114,6 +114,19 @@ def describe_ending(tokenizer: Tokenizer) -> str:
     return f"each document ending in token {tokenizer.end[-1]}" if tokenizer.end else "with none between documents"
 
 
+def first_difference(one: Tokenizer, other: Tokenizer) -> int | None:
+    """The lowest token that the two spell differently. Added ones do not count: a model's releases rename those."""
+
+    def spellings(tokenizer: Tokenizer) -> dict[int, str]:
+        spec = json_object(tokenizer.files, SPEC)
+        vocab, added = spec["model"]["vocab"], {token["id"] for token in spec.get("added_tokens") or []}
+        pairs = vocab.items() if isinstance(vocab, dict) else ((text, n) for n, (text, _) in enumerate(vocab))
+        return {token: text for text, token in pairs if token not in added}
+
+    ours, theirs = spellings(one), spellings(other)
+    return min((token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]), default=None)
+
+
 def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
     """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub, at `revision`."""
     if name == BYTES:

@@ -1,10 +1,11 @@
 """From the paths in a config to tokens: which files, which tokenizer, and what to tell the user of them."""
 
+import datetime
 import glob
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from jaxmuon.data import (
     BYTES,
     DEFAULT_TEXT_KEY,
     LEGACY_READER,
+    READER,
     ByteTokenizer,
     Chats,
     ChatSource,
@@ -33,6 +35,7 @@ from jaxmuon.data import (
     split_chats,
     split_samples,
 )
+from jaxmuon.training.checkpoint.manifest import Manifest
 from jaxmuon.training.config.settings import Config, DataConfig
 
 _STANDARD_LIBRARY = (
@@ -41,12 +44,13 @@ _STANDARD_LIBRARY = (
 
 
 class Found(NamedTuple):
-    """The files of one source, and the config's `key` that names them."""
+    """The files of one source, the config's `key` that names them, and the version of the rules to read them by."""
 
     key: str
     name: str
     files: FoundFiles
     weight: float
+    reader: int
 
     @property
     def has_text(self) -> bool:
@@ -63,7 +67,13 @@ class Opened(NamedTuple):
     @property
     def cached(self) -> set[str]:
         """The stems of the files that it reads."""
-        return self.tokens.stems if isinstance(self.tokens, Chats) else {file.path.stem for file in self.tokens.files}
+        return {self.tokens.stem} if isinstance(self.tokens, Chats) else {file.path.stem for file in self.tokens.files}
+
+    @property
+    def rules(self) -> dict[str, int | str]:
+        """What a checkpoint records, so that the same files give the same tokens later."""
+        date = self.tokens.date if isinstance(self.tokens, Chats) else None
+        return {"reader": self.found.reader} | ({"date": date.isoformat()} if date else {})
 
     @property
     def size(self) -> str:
@@ -115,19 +125,36 @@ class Opened(NamedTuple):
             )
 
 
-def find_sources(data: DataConfig, reader: int) -> list[Found]:
-    """Those of `data.path`."""
+def find_sources(data: DataConfig, earlier: Manifest | None = None, *, is_resumed: bool = False) -> list[Found]:
+    """Those of `data.path`. One that an `earlier` run read is read by the same rules, or it could give other tokens.
+
+    A run that resumes has the same sources in the same order, wherever they now are. Any other knows them by path.
+    """
     if data.path is None and data.format == "chat":
         raise ValueError("data.path is not set. Name a file of chats, with a record of `messages` on each line.")
+    readers = [record.get("reader", LEGACY_READER) for record in earlier.data] if earlier else []
+    paths_before = [paths for paths, _ in _weighted_paths(earlier.stored_config().data)] if earlier else []
+    by_path = dict(zip(map(_absolute, paths_before), readers, strict=False))
+    found = []
+    for n, (paths, weight) in enumerate(_weighted_paths(data)):
+        reader = readers[n] if is_resumed and n < len(readers) else by_path.get(_absolute(paths), READER)
+        found.append(find_source("data.path", paths, data, weight, reader))
+    return [found[0]._replace(name=_STANDARD_LIBRARY)] if data.path is None else found
+
+
+def _weighted_paths(data: DataConfig) -> list[tuple[list[str], float]]:
     if data.path is None:
-        pattern = os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")
-        return [find_source("data.path", pattern, data, reader)._replace(name=_STANDARD_LIBRARY)]
+        return [([os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")], 1)]
     if isinstance(data.path, dict):
-        return [find_source("data.path", path, data, reader, weight) for path, weight in data.path.items()]
-    return [find_source("data.path", data.path, data, reader)]
+        return [([path], weight) for path, weight in data.path.items()]
+    return [([data.path] if isinstance(data.path, str) else data.path, 1)]
 
 
-def find_source(key: str, paths: str | list[str], data: DataConfig, reader: int, weight: float = 1) -> Found:
+def _absolute(paths: list[str]) -> tuple[str, ...]:
+    return tuple(map(os.path.abspath, paths))
+
+
+def find_source(key: str, paths: str | list[str], data: DataConfig, weight: float = 1, reader: int = READER) -> Found:
     paths = [paths] if isinstance(paths, str) else paths
     try:
         if data.format == "chat":
@@ -138,22 +165,25 @@ def find_source(key: str, paths: str | list[str], data: DataConfig, reader: int,
             files = find_files(paths, None if data.text_key == DEFAULT_TEXT_KEY else data.text_key)
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
-    return Found(key, ", ".join(paths), files, weight)
+    return Found(key, ", ".join(paths), files, weight, reader)
 
 
-def open_source(found: Found, tokenizer: Tokenizer | None, config: Config, cache: Path, reader: int) -> Opened:
-    """Tokenises what `cache` does not have yet."""
+def open_source(
+    found: Found, tokenizer: Tokenizer | None, config: Config, cache: Path, earlier: Manifest | None
+) -> Opened:
+    """Tokenises what `cache` does not have yet. A chat template gets the date that the `earlier` run gave it."""
     if tokenizer is None and found.has_text:
         raise ValueError(f"{found.key} has text, and nothing says what the model's tokens are. Set data.tokenizer.")
     tokenizer, files = tokenizer or ByteTokenizer(), found.files.files
     if config.data.format == "chat":
-        chats = open_chats(files, tokenizer, cache, config.model.vocab_size)
+        date = earlier and earlier.data[0].get("date")
+        chats = open_chats(files, tokenizer, cache, config.model.vocab_size, date and datetime.date.fromisoformat(date))
         return Opened(found, chats, chats.notes)
-    pairs, nulls = as_pairs(files, tokenizer, config.data.text_key, cache, reader)
+    pairs, nulls = as_pairs(files, tokenizer, config.data.text_key, cache, found.reader)
     return Opened(found, Corpus(pairs, config.model.vocab_size), describe_nulls(nulls))
 
 
-def choose_tokenizer(config: Config, sources: Iterable[Found], stored: Path | None, reader: int) -> Tokenizer | None:
+def choose_tokenizer(config: Config, sources: Sequence[Found], stored: Path | None) -> Tokenizer | None:
     """None if the tokens come ready-made, and nothing says from which. `stored` is a run's copy, to use first."""
     model, name = config.model, str(stored) if stored else config.data.tokenizer
     has_text = any(source.has_text for source in sources)
@@ -165,12 +195,12 @@ def choose_tokenizer(config: Config, sources: Iterable[Found], stored: Path | No
             raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
     if name is None and not has_text:
         return None
-    load = load_legacy_tokenizer if reader == LEGACY_READER else load_tokenizer
+    load = load_legacy_tokenizer if any(source.reader == LEGACY_READER for source in sources) else load_tokenizer
     try:
         tokenizer = load(name or BYTES, model.revision if name == model.pretrained else None)
     except ValueError as error:
         raise ValueError(f"data.tokenizer: {error}") from None
-    if tokenizer.size > model.vocab_size and not model.pretrained:
+    if tokenizer.size > model.vocab_size and not (model.pretrained or config.init_from):
         raise ValueError(
             f"model.vocab_size is {model.vocab_size}, too few for the tokenizer. Set it to {tokenizer.size}."
         )

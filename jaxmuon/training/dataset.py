@@ -9,13 +9,13 @@ from typing import Any
 import grain
 import numpy as np
 
-from jaxmuon.data import BYTES, LEGACY_READER, READER, ByteTokenizer, OwnRows, Rows, Source, shuffled_batches
+from jaxmuon.data import BYTES, ByteTokenizer, OwnRows, Rows, Source, shuffled_batches
 from jaxmuon.training.checkpoint.manifest import Manifest
 from jaxmuon.training.config.settings import MAX_STEPS, Config
 from jaxmuon.training.data_sources import choose_tokenizer, describe_too_long, find_source, find_sources, open_source
 from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.origin import Parent
-from jaxmuon.training.place import Place
+from jaxmuon.training.parent import Parent
+from jaxmuon.training.place import first_place, inherited_place, stored_place
 
 
 class Dataset:
@@ -34,19 +34,27 @@ class Dataset:
         self, config: Config, folder: RunFolder, resumed: Manifest | None = None, parent: Parent | None = None
     ) -> None:
         self._config, self._cache = config, folder.tokens
-        self._reader = reader = _reader_of(config, resumed, parent)
-        found = find_sources(config.data, reader)
-        named = {name: find_source(f"eval.data.{name}", x, config.data, READER) for name, x in config.eval.data.items()}
-        earlier = (parent.folder, parent.saved.manifest) if parent else (folder, resumed)
-        self.tokenizer = choose_tokenizer(config, found, _stored_tokenizer(config, *earlier), reader)
-        self._opened = [open_source(source, self.tokenizer, config, self._cache, reader) for source in found]
+        self._parent, earlier = parent, parent.saved.manifest if parent else resumed
+        self._is_branch = bool(parent or (resumed and resumed.origin))
+        found = find_sources(config.data, earlier, is_resumed=bool(resumed))
+        named = {name: find_source(f"eval.data.{name}", paths, config.data) for name, paths in config.eval.data.items()}
+        stored = _stored_tokenizer(config, parent.folder if parent else folder, earlier)
+        self.tokenizer = choose_tokenizer(config, found, stored)
+        if parent and self.tokenizer:
+            parent.check_tokenizer(self.tokenizer, config)
+        self._opened = [open_source(source, self.tokenizer, config, self._cache, earlier) for source in found]
         splits = [source.split(config.data) for source in self._opened]
         self.training: list[Source] = [training for training, _ in splits]
         self._read_fingerprints()
 
-        self._named = {name: open_source(x, self.tokenizer, config, self._cache, READER) for name, x in named.items()}
+        self._named = {name: open_source(x, self.tokenizer, config, self._cache, earlier) for name, x in named.items()}
         self.validation = {name: source.whole(config.data) for name, source in self._named.items()}
-        self.place = Place.at_start(self.training, self.identity, config.seed, resumed, parent)
+        if parent:
+            self.place = inherited_place(parent, self.training, self.identity, config.seed)
+        elif resumed and resumed.origin:
+            self.place = stored_place(resumed.inherited)
+        else:
+            self.place = first_place(self.training, config.seed)
         self._unread = [held_out for _, held_out in splits]
         self.held_out = [self.place.never_trained(n, source) for n, source in enumerate(self._unread)]
         self.steps = config.total_steps or self._steps_for(config.epochs or 0)
@@ -83,8 +91,14 @@ class Dataset:
         lines, samples = [], self.steps * self._config.batch.size
         for n, (source, training) in enumerate(zip(self._opened, self.training, strict=True)):
             epochs = self.identity[n]["share"] * samples / len(training)
-            lines.append(source.describe([training, self._unread[n]], epochs) + self.place.describe(n))
+            lines.append(source.describe([training, self._unread[n]], epochs) + self._describe_place(n))
         return lines + [f"{name}, to score: {x.describe([self.validation[name]])}" for name, x in self._named.items()]
+
+    def _describe_place(self, number: int) -> str:
+        if not self._is_branch:
+            return ""
+        epochs = self.place.epochs(number)
+        return f"; goes on after {epochs:.2g} epochs" if epochs else "; new, so it is read from its start"
 
     @property
     def warnings(self) -> list[str]:
@@ -94,7 +108,20 @@ class Dataset:
             if self._config.data.held_out and not len(held_out):
                 cause = "an earlier run trained on its end" if len(unread) else "it has too few chats that fit"
                 lines.append(f"Nothing of {source.found.name} is held out, as {cause}.")
-        return [line for line in lines if line]
+        if (size := self._config.batch.size) > (samples := sum(map(len, self.training))):
+            lines.append(f"batch.size is {size}, but there are only {samples} samples, so every step repeats some.")
+        return [line for line in [*lines, *self._regrouped()] if line]
+
+    def _regrouped(self) -> list[str]:
+        """A source is known by all its tokens, so one with a file more or less is new, though the model has seen it."""
+        new = [source.found for n, source in enumerate(self._opened) if not self.place.epochs(n)]
+        seen = self._parent.files() if self._parent and new else set()
+        return [
+            f"{found.name} has files that init_from's run had, but not the tokens of any of its sources. So samples "
+            "may repeat, and those held out may have been trained on."
+            for found in new
+            if not seen.isdisjoint(path.resolve() for path in found.files.files)
+        ]
 
     def summary(self) -> dict[str, str]:
         """What tells this data from any other, in words for an error."""
@@ -109,7 +136,7 @@ class Dataset:
     def after(self, steps: int) -> list[dict[str, Any]]:
         """Each source's identity, and how far so many steps have read it."""
         read = self.place.after([source.weight for source in self.training], steps * self._config.batch.size)
-        return [identity | {"reader": self._reader, "read": x} for identity, x in zip(self.identity, read, strict=True)]
+        return [self.identity[n] | source.rules | {"read": read[n]} for n, source in enumerate(self._opened)]
 
     def drop_unused_tokens(self) -> None:
         used = {stem for source in [*self._opened, *self._named.values()] for stem in source.cached}
@@ -118,24 +145,6 @@ class Dataset:
                 path.unlink()
         for path in self._cache.glob(".partial-*"):
             shutil.rmtree(path)
-
-
-def reader_of(manifest: Manifest) -> int:
-    return manifest.data[0].get("reader", LEGACY_READER)
-
-
-def _reader_of(config: Config, resumed: Manifest | None, parent: Parent | None) -> int:
-    """A run reads its data to the end by the rules that it began with, and so does a branch that keeps any of it."""
-    if resumed:
-        return reader_of(resumed)
-    if parent and config.data.format == "text" and _paths(config) & _paths(parent.config):
-        return reader_of(parent.saved.manifest)
-    return READER
-
-
-def _paths(config: Config) -> set[str | None]:
-    paths = config.data.path
-    return {None} if paths is None else {*map(os.path.abspath, [paths] if isinstance(paths, str) else paths)}
 
 
 def _stored_tokenizer(config: Config, folder: RunFolder, earlier: Manifest | None) -> Path | None:

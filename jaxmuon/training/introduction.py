@@ -20,6 +20,8 @@ def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) 
         log.warning(f"Note     {note}")
     if config.data.has_documents and not type(config.model).__module__.startswith("jaxmuon."):
         log.warning("Note     Rows are packed, so the model's own attention must keep to batch.documents.")
+    if (positions := config.model.model_dump().get("max_position_embeddings")) and positions < config.data.seq_len:
+        log.warning(f"Note     data.seq_len is beyond model.max_position_embeddings, so exports will say {positions}.")
     mesh = " ".join(config.mesh.as_overrides())
     log.info(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
     for description in data.descriptions:
@@ -31,6 +33,8 @@ def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) 
         log.info(f"Tokens   {tokenizer.size:,} kinds, {ending}")
     step_tokens = config.batch.size * config.data.seq_len
     log.info(f"Budget   {data.steps:,} steps of {step_tokens:,} tokens, {data.steps * step_tokens:,} in all")
+    if (warmup := config.optimizer.warmup_steps) > data.steps:
+        log.warning(f"Note     optimizer.warmup_steps is {warmup}, so the rate never reaches its peak.")
     if parent := start.parent:
         log.info(f"Branch   from step {parent.saved.step} of {parent.folder.path}. {_schedule(trainer, start)}")
     for key, (before, now) in start.changes(config).items():
@@ -46,7 +50,8 @@ def _schedule(trainer: Trainer, start: Start) -> str:
         return (
             f"The learning rate's schedule starts anew, with {trainer.config.optimizer.warmup_steps} steps of warm-up."
         )
-    left = (trainer.config.total_steps or 0) - behind
+    if (left := (trainer.config.total_steps or 0) - behind) <= 0:
+        return "Its schedule is unchanged and has ended, so its last rate holds."
     return (
-        f"Its schedule is unchanged, and so goes on: it ends at this run's step {left}, and then holds its last rate."
+        f"Its schedule is unchanged, and so goes on: it ends at this run's step {left}, and its last rate then holds."
     )

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxmuon.data import Reading, Source, TextSource, samples_drawn, shuffle_seed, split_samples
-from jaxmuon.training.checkpoint.manifest import Manifest
-from jaxmuon.training.origin import Parent
+from jaxmuon.training.checkpoint.manifest import Origin
+from jaxmuon.training.parent import Parent
 
 Record = dict[str, Any]
-"""A source as a checkpoint stores it: `sha256`, and `read`, the readings as JSON."""
+"""A source as a checkpoint stores it: its `sha256`, and its `share` or its readings as `read`."""
 
 
 class Place(NamedTuple):
@@ -18,39 +18,11 @@ class Place(NamedTuple):
         readings: For each source, what earlier runs read of it, oldest first. This run goes on with the last.
         mixed: The samples that they drew from this very mix.
         set_aside: Sources that they read and this run does not, in case a later one does.
-        is_branch: Whether there were earlier runs.
     """
 
     readings: list[list[Reading]]
     mixed: int = 0
     set_aside: Sequence[Record] = ()
-    is_branch: bool = False
-
-    @classmethod
-    def at_start(
-        cls, sources: list[Source], identity: list[Record], seed: int, resumed: Manifest | None, parent: Parent | None
-    ) -> "Place":
-        if resumed and resumed.origin:
-            origin, count = resumed.own_origin, len(resumed.data)
-            return cls([_readings(record) for record in origin.data[:count]], origin.mixed, origin.data[count:], True)
-        fresh = [Reading(source.cut, shuffle_seed(seed, n), 0) for n, source in enumerate(sources)]
-        if parent is None:
-            return cls([[reading] for reading in fresh])
-
-        records, readings = _parents_records(parent, sources, identity), []
-        for own, start in zip(identity, fresh, strict=True):
-            record = next((record for record in records if record["sha256"] == own["sha256"]), None)
-            if record:
-                records.remove(record)
-            earlier = _readings(record) if record else []
-            goes_on = earlier and earlier[-1].cut == start.cut and seed == parent.config.seed
-            readings.append(earlier if goes_on else [*earlier, start])
-
-        mixed = parent.origin.mixed + parent.samples_read
-        is_same_mix = identity == [{key: x[key] for key in ("sha256", "share")} for x in parent.saved.manifest.data]
-        turns = samples_drawn([source.weight for source in sources], mixed if is_same_mix else 0)
-        can_go_on = is_same_mix and all(own[-1].drawn >= count for own, count in zip(readings, turns, strict=True))
-        return cls(readings, mixed if can_go_on else 0, records, True)
 
     def after(self, weights: Sequence[float], samples: int) -> list[list[dict[str, int]]]:
         """Each source's readings as JSON, once the run has drawn so many samples."""
@@ -66,27 +38,57 @@ class Place(NamedTuple):
             held_out = held_out.after(reading.cut)
         return held_out
 
-    def describe(self, number: int) -> str:
-        """The end of a line about a source."""
-        if not self.is_branch:
-            return ""
-        epochs = sum(reading.drawn / reading.cut.samples for reading in self.readings[number])
-        return f"; goes on after {epochs:.2g} epochs" if epochs else "; new, so it is read from its start"
+    def epochs(self, number: int) -> float:
+        """How much of a source earlier runs have read."""
+        return sum(reading.drawn / reading.cut.samples for reading in self.readings[number])
+
+
+def first_place(sources: Sequence[Source], seed: int) -> Place:
+    return Place([[Reading(source.cut, shuffle_seed(seed, n), 0)] for n, source in enumerate(sources)])
+
+
+def stored_place(origin: Origin) -> Place:
+    """Where a branch that now resumes began."""
+    return Place([_readings(record) for record in origin.data], origin.mixed, origin.set_aside)
+
+
+def inherited_place(parent: Parent, sources: Sequence[Source], identity: list[Record], seed: int) -> Place:
+    """A source is known by its digest. Its last reading goes on if the cut and the seed are the same."""
+    unclaimed, readings = _parents_records(parent, sources, identity), []
+    for own, (fresh,) in zip(identity, first_place(sources, seed).readings, strict=True):
+        record = next((record for record in unclaimed if record["sha256"] == own["sha256"]), None)
+        if record:
+            unclaimed.remove(record)
+        earlier = _readings(record) if record else []
+        goes_on = earlier and earlier[-1].cut == fresh.cut and seed == parent.config.seed
+        readings.append(earlier if goes_on else [*earlier, fresh])
+    return Place(readings, _mixed_before(parent, sources, identity, readings), unclaimed)
+
+
+def _mixed_before(
+    parent: Parent, sources: Sequence[Source], identity: list[Record], readings: list[list[Reading]]
+) -> int:
+    """The sources go on taking turns as they did, if they, their shares and their readings are all the parent's."""
+    if identity != [{"sha256": x["sha256"], "share": x["share"]} for x in parent.saved.manifest.data]:
+        return 0
+    mixed = parent.saved.manifest.inherited.mixed + parent.samples_read
+    turns = samples_drawn([source.weight for source in sources], mixed)
+    return mixed if all(own[-1].drawn >= count for own, count in zip(readings, turns, strict=True)) else 0
 
 
 def _readings(record: Record) -> list[Reading]:
     return [Reading.from_json(stored) for stored in record["read"]]
 
 
-def _parents_records(parent: Parent, sources: list[Source], identity: list[Record]) -> list[Record]:
-    stored = parent.saved.manifest.data
-    if "read" in stored[0]:
-        return [{"sha256": x["sha256"], "read": x["read"]} for x in (*stored, *parent.origin.data[len(stored) :])]
-    # Version 1 does not say, but its config does, for any source whose length is known.
+def _parents_records(parent: Parent, sources: Sequence[Source], identity: list[Record]) -> list[Record]:
+    manifest = parent.saved.manifest
+    if manifest.format_version > 1:
+        return [{"sha256": x["sha256"], "read": x["read"]} for x in (*manifest.data, *manifest.inherited.set_aside)]
+    # Version 1 has no readings, but its config gives them for any source whose length is known.
     data, records = parent.config.data, []
     corpora = {x["sha256"]: own.corpus for x, own in zip(identity, sources, strict=True) if isinstance(own, TextSource)}
     counts = samples_drawn([*data.path.values()] if isinstance(data.path, dict) else [1], parent.samples_read)
-    for n, (record, drawn) in enumerate(zip(stored, counts, strict=True)):
+    for n, (record, drawn) in enumerate(zip(manifest.data, counts, strict=True)):
         if (corpus := corpora.get(record["sha256"])) is not None:
             training, _ = split_samples(corpus, data.seq_len, data.held_out)
             reading = Reading(training.cut, shuffle_seed(parent.config.seed, n), drawn)

@@ -105,7 +105,7 @@ class Run:
         self._steps = config.total_steps or (data.steps if data else 0)
         self._config = config.with_steps(self._steps)
         with failing_together():
-            check_steps(start.done, self._steps, folder.path)
+            check_steps(start.done, self._steps, config.budget, folder.path)
             self._trainer = start.open_trainer(self._config, mesh)
         self._data = data or self._open_data(config)
         self._origin = start.origin(self._config, self._data)
@@ -157,7 +157,7 @@ class Run:
         if is_main_process():
             remove_unfinished(self._folder.checkpoints)
         log.info(f"{self._folder.path} has already done its {saved.step} steps.")
-        log.info("Raise steps to go on, or set output_dir to a new folder to start again.")
+        log.info(f"Raise {self._to_record.budget} to go on, or set output_dir to a new folder to start again.")
 
     def _prepare_folder(self) -> None:
         folder, tokenizer = self._folder, self._data.tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmuon.data import BYTES, READER, Source, held_out_batches
+from jaxmuon.data import BYTES, Source, held_out_batches
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.training.agreement import check_same, check_same_settings, failing_together
 from jaxmuon.training.checkpoint.finding import find_run, held_path
@@ -23,7 +23,6 @@ from jaxmuon.training.data_sources import (
     find_sources,
     open_source,
 )
-from jaxmuon.training.dataset import reader_of
 from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, own_rows
 from jaxmuon.training.reporting.log import log, logging_to_console
@@ -63,9 +62,8 @@ def open_scoring(
             saved = SavedStep(path) if path else None
             weights = saved or PretrainedWeights(name, config.model)
             tokenizer = None if "tokenizer" in changes.get("data", {}) else _own_tokenizer(folder)
-            reader = reader_of(saved.manifest) if saved and config.data.format == "text" else READER
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
-            sources = _open_sources(config, tokenizer, reader, cache, is_known=not folder or bool(tokenizer))
+            sources = _open_sources(config, tokenizer, saved and saved.manifest, cache)
         facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
         check_same(facts, "Give every process the same files, and --step if the run is live.")
         yield lambda: _score(trainer, weights, sources) | ({"step": saved.step} if saved else {})
@@ -122,16 +120,15 @@ def _own_tokenizer(folder: RunFolder | None) -> Path | None:
     return folder.tokenizer if folder and files_in(folder.tokenizer) else None
 
 
-def _open_sources(config: Config, stored: Path | None, reader: int, cache: Path, is_known: bool) -> dict[str, Source]:
-    """`is_known` is false for a run on ready-made tokens, whose tokenizer must not be guessed."""
-    found = find_sources(config.data, reader)
+def _open_sources(config: Config, stored: Path | None, run: Manifest | None, cache: Path) -> dict[str, Source]:
+    found = find_sources(config.data, run)
     is_bytes = (config.data.tokenizer or config.model.pretrained or BYTES) == BYTES
     tokenizer = None
-    if is_known or config.data.tokenizer:
-        tokenizer = choose_tokenizer(config, found, None if is_bytes else stored, reader)
+    if stored or config.data.tokenizer or config.model.pretrained:  # Else the run had ready-made tokens.
+        tokenizer = choose_tokenizer(config, found, None if is_bytes else stored)
     sources = {}
     for own in found:
-        opened = open_source(own, tokenizer, config, cache, reader)
+        opened = open_source(own, tokenizer, config, cache, run)
         sources[own.name] = source = opened.whole(config.data)
         log.info(f"Data     {opened.describe([source])}")
         if warning := describe_too_long(own.name, source):

@@ -14,7 +14,7 @@ from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
 from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.health import has_overflowed, ruined
-from jaxmuon.training.origin import Parent, check_is_elsewhere, held_parent
+from jaxmuon.training.parent import Parent, check_is_elsewhere, held_parent
 from jaxmuon.training.planning.limits import check_fits
 from jaxmuon.training.state import TrainState
 from jaxmuon.training.step import CompiledStep, Trainer
@@ -81,11 +81,11 @@ class Start:
         return trainer
 
     def origin(self, config: Config, data: Dataset) -> Origin:
+        """What this run's checkpoints record of the runs before it."""
         if not self.parent:
-            return self.saved.manifest.own_origin if self.saved else Origin()
-        records = [*data.after(0), *data.place.set_aside]
+            return self.saved.manifest.inherited if self.saved else Origin()
         path, tokens = str(self.parent.saved.path), self.parent.tokens_seen
-        return Origin(path, tokens, self._schedule_start(config), data.place.mixed, records)
+        return Origin(path, tokens, self._schedule_start(config), data.place.mixed, data.after(0), data.place.set_aside)
 
     def changes(self, config: Config) -> dict[str, tuple[object, object]]:
         """The settings that are not those of the checkpoint, each as it was and as it is."""
@@ -109,7 +109,7 @@ class Start:
     def _schedule_start(self, config: Config) -> int:
         if self.parent:
             return self.parent.schedule_start(config)
-        return self.saved.manifest.own_origin.schedule_start if self.saved else 0
+        return self.saved.manifest.inherited.schedule_start if self.saved else 0
 
 
 def restore_sound(saved: SavedStep, trainer: Trainer) -> TrainState:

@@ -351,9 +351,9 @@ def test_the_cache_is_used_only_when_whole(tokenizer_with, open_records, tmp_pat
     tokenizer = tokenizer_with(PLAIN)
     first = open_records(tokenizer, TWO_TURNS, [user("a")])
     expected, files = (first.fingerprint().digest, first.notes), list((tmp_path / "cache").iterdir())
-    assert {path.stem for path in files} == first.stems
+    assert {path.stem for path in files} == {first.stem}
     assert all(re.fullmatch(r"[0-9a-f]{32}\.\w+", path.name) for path in files)
-    assert open_records(tokenizer_with(PLAIN + "{# #}"), TWO_TURNS, [user("a")]).stems != first.stems
+    assert open_records(tokenizer_with(PLAIN + "{# #}"), TWO_TURNS, [user("a")]).stem != first.stem
     for path in files:
         path.unlink()
         assert open_records(tokenizer, TWO_TURNS, [user("a")]).fingerprint().digest == expected[0]
@@ -361,13 +361,12 @@ def test_the_cache_is_used_only_when_whole(tokenizer_with, open_records, tmp_pat
     assert open_records(tokenizer, TWO_TURNS, [user("a")]).notes == expected[1]
 
 
-def test_a_run_keeps_its_first_date(tokenizer_with, open_records, tmp_path, monkeypatch):
+def test_a_template_prints_the_date_that_it_is_given(tokenizer_with, open_records, tmp_path, monkeypatch):
     tokenizer = tokenizer_with("{{ strftime_now('%d %Y') }}" + PLAIN)
     monkeypatch.setenv("SOURCE_DATE_EPOCH", str(24 * 3600))
     first = open_records(tokenizer, TWO_TURNS)
+    assert shown(first, tokenizer)[0].startswith("02 1970<user>")
+    assert "1970-01-02" in first.notes
     monkeypatch.delenv("SOURCE_DATE_EPOCH")
-    later = open_records(tokenizer, TWO_TURNS)
-    assert shown(later, tokenizer)[0].startswith("02 1970<user>")
-    assert "1970-01-02" in later.notes
-    assert {path.stem for path in (tmp_path / "cache").iterdir()} == first.stems
+    assert shown(open_records(tokenizer, TWO_TURNS), tokenizer)[0].startswith(f"{datetime.date.today():%d %Y}")
     assert str(datetime.date.today().year) in ChatTemplate(tokenizer).render([user("a")])

@@ -127,6 +127,17 @@ def test_a_budget_takes_the_fewest_steps_that_cover_it(root, tmp_path, budget, s
     assert len(targets_of(overrides)) == 32 * steps
 
 
+def test_a_branch_keeps_its_parents_tokenizer_and_knows_its_files(root, parent, tmp_path):
+    copy = shutil.copytree(parent, tmp_path / "copy")
+    shutil.copytree(DATA / "tokenizers" / "byte_level", copy / "tokenizer", dirs_exist_ok=True)
+    branch = settings(root, tmp_path / "branch", f"init_from={copy}")
+    with pytest.raises(ValueError, match=r"data.tokenizer is bytes, but its token \d+ is not the one"):
+        targets_of([*branch, "data.tokenizer=bytes"])
+    with open_run(load_config("glm5-tiny", [*branch, f"data.path=[{root}/a, {root}/c]"])) as run:
+        (warning,) = run._data.warnings
+    assert "those held out may have been trained on" in warning
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -135,6 +146,7 @@ def test_a_budget_takes_the_fewest_steps_that_cover_it(root, tmp_path, budget, s
         ("output_dir={}", "which is output_dir too"),
         ("init_from={}/checkpoints/3", "no checkpoint of step 3, only of 2, 4, 6"),
         ("init_from={}/tensorboard", "neither a run's folder nor one of its checkpoints"),
+        (f"model.pretrained={DATA}/llama", "but the checkpoint of init_from has|the weights come from init_from"),
         ("epochs=1", "steps and epochs each say how long the run is"),
     ],
 )

@@ -1,12 +1,13 @@
 """Instruction tuning from the command line, and `eval` against the plain model on each chat or text alone."""
 
 import json
+import shutil
 
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from runs import DATA, read_metrics, saved_with_noise
+from runs import DATA, assert_same_course, read_metrics, saved_with_noise
 
 from jaxmuon.cli import main
 from jaxmuon.data.tokenizer import ByteTokenizer
@@ -99,6 +100,23 @@ def test_eval_scores_a_text_to_its_last_token(tmp_path, capsys):
 def test_eval_refuses_mistakes_before_anything_compiles(base, tmp_path, arguments, message, no_compiling):
     with pytest.raises(SystemExit, match=message):
         main(["eval", str(base), *arguments.format(write_chats(tmp_path / "chats.jsonl", CHATS)).split()])
+
+
+@pytest.mark.slow
+def test_a_branch_on_a_later_day_goes_on_with_its_parents_chats(base, tmp_path, monkeypatch):
+    """Its config names the pretrained model, and not the tokenizer that its parent was given."""
+    dated = shutil.copytree(base, tmp_path / "dated")
+    (dated / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}" + TEMPLATE)
+    path = write_chats(tmp_path / "chats.jsonl", [[f"{n}?", f"{n}!"] for n in range(64)])
+    command = ["train", "smollm2-chat", f"model.pretrained={base}", f"data.path={path}", "data.seq_len=32", "steps=4"]
+    command.append("checkpoint.keep_every=1")
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1")
+    main([*command, f"data.tokenizer={dated}", f"output_dir={tmp_path}/a"])
+    monkeypatch.delenv("SOURCE_DATE_EPOCH")
+    main([*command, f"init_from={tmp_path}/a/checkpoints/2", f"output_dir={tmp_path}/b"])
+    assert_same_course(read_metrics(tmp_path / "b")[:2], read_metrics(tmp_path / "a")[2:])
+    main([*command, f"init_from={tmp_path}/b/checkpoints/3", f"output_dir={tmp_path}/c"])
+    assert_same_course(read_metrics(tmp_path / "c")[:1], read_metrics(tmp_path / "b")[3:])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
 from jaxmuon.models.weights import dtype_of, variables_by_path
-from jaxmuon.training.checkpoint.finding import held_checkpoint
+from jaxmuon.training.checkpoint.finding import chosen_step, held_checkpoint
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.folder import RunFolder, files_in
 from jaxmuon.training.health import setback
@@ -29,7 +29,7 @@ def export(
     """Writes a run's model and tokenizer as a Hugging Face folder, as `jaxmuon export` does. The run may be live.
 
     Args:
-        run: The run's `output_dir`.
+        run: The run's `output_dir`, or one of its checkpoints.
         out: A new or empty folder.
         dtype: `"float32"` or `"bfloat16"`. Weights that are declared float32 stay so.
         step: Which checkpoint, even a ruined one. By default the latest, which is refused if it is ruined.
@@ -43,7 +43,8 @@ def export(
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32' or 'bfloat16'.")
     refuse_url("The run's folder", os.fspath(run))
     refuse_url("The export's folder", os.fspath(out))
-    folder, out = RunFolder(Path(run)), Path(os.path.expanduser(out))
+    path, step = chosen_step(os.fspath(run), step)
+    folder, out = RunFolder(path), Path(os.path.expanduser(out))
     with held_checkpoint(folder, step) as saved:
         if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
             raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")

@@ -16,16 +16,20 @@ _ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our hold
 def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]:
     """The run that a command's MODEL names, with the step that it or `--step` names. None is a Hugging Face model."""
     refuse_url("MODEL", name)
+    path, step = chosen_step(name, step)
+    if (folder := RunFolder(path)).checkpoints.is_dir() or is_saved_config(folder.config):
+        return folder, step
+    if step is not None:
+        raise ValueError(f"--step chooses among a run's checkpoints, but {name} is not a run's folder.")
+    return None, None
+
+
+def chosen_step(name: str, step: int | None) -> tuple[Path, int | None]:
+    """A run's folder, and the step that either `name` or `--step` gives."""
     path, named_step = run_and_step(name)
-    folder = RunFolder(path)
-    is_run = folder.checkpoints.is_dir() or is_saved_config(folder.config)
-    if not is_run:
-        if step is not None:
-            raise ValueError(f"--step chooses among a run's checkpoints, but {name} is not a run's folder.")
-        return None, None
     if None not in (step, named_step) and step != named_step:
         raise ValueError(f"{name} is the checkpoint of step {named_step}, but --step is {step}. Leave one out.")
-    return folder, named_step if step is None else step
+    return path, named_step if step is None else step
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ class Origin(NamedTuple):
         tokens: Those that the weights had been trained on.
         schedule_start: The count of updates at which its schedule begins.
         mixed: The samples that had been drawn from its very mix.
-        data: As `Manifest.data`, followed by the sources that only earlier runs read.
+        data: As `Manifest.data`.
+        set_aside: The same for the sources that only earlier runs read.
     """
 
     checkpoint: str | None = None
@@ -35,6 +37,7 @@ class Origin(NamedTuple):
     schedule_start: int = 0
     mixed: int = 0
     data: Sequence[dict[str, Any]] = ()
+    set_aside: Sequence[dict[str, Any]] = ()
 
 
 class Manifest(NamedTuple):
@@ -54,7 +57,7 @@ class Manifest(NamedTuple):
     milestones: Sequence[int] = ()
 
     @property
-    def own_origin(self) -> Origin:
+    def inherited(self) -> Origin:
         return Origin(**self.origin or {})
 
     @property
@@ -118,17 +121,18 @@ def check_settings(saved: Manifest, config: Config, folder: Path) -> None:
     subject = f"the checkpoint in {folder}"
     for key, (before, now) in changed_settings(saved, config).items():
         is_harmless = key.startswith("model.serving.") or (key in _MAY_BE_UNSET and not now)
+        is_harmless |= key == "init_from" and bool(before) and os.path.abspath(before) == os.path.abspath(now or "")
         if key.startswith(_FIXED) and not is_harmless:
             before = "null" if before is None else before
             raise ValueError(f"{key} is {now}, but {subject} has {before}. Set {key} to {before}, {NEW_FOLDER}")
 
 
-def check_steps(done: int, steps: int, folder: Path) -> None:
+def check_steps(done: int, steps: int, budget: str, folder: Path) -> None:
+    """`budget` is the key that gives the `steps`."""
     if done > steps:
-        raise ValueError(
-            f"steps is {steps}, but the checkpoint in {folder} is at step {done}. Set steps to {done} or more, "
-            f"{NEW_FOLDER}"
-        )
+        length = f"steps is {steps}" if budget == "steps" else f"{budget} gives {steps} steps"
+        advice = f"Set steps to {done} or more" if budget == "steps" else f"Raise {budget}"
+        raise ValueError(f"{length}, but the checkpoint in {folder} is at step {done}. {advice}, {NEW_FOLDER}")
 
 
 def check_data(saved: Manifest, identity: list[dict[str, Any]], folder: Path) -> None:

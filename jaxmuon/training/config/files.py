@@ -118,9 +118,11 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
     """A run's model and tokenizer take the place of a recipe's. What the user's own files say of them still applies."""
     if not run:
         return layers
-    inherited = {"model": _section(run, "model"), "data": {"tokenizer": _section(run, "data").get("tokenizer")}}
     stripped = [_Layer(_without_model(layer.settings), layer.recipe) if layer.recipe else layer for layer in layers]
-    return [_Layer(inherited), *stripped]
+    is_named = any("tokenizer" in _section(layer.settings, "data") for layer in stripped)
+    tokenizer = {} if is_named else {"data": {"tokenizer": _section(run, "data").get("tokenizer")}}
+    # The tokenizer comes last, since `model.pretrained` drops any before it.
+    return [_Layer({"model": _section(run, "model")}), *stripped, _Layer(tokenizer)]
 
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:

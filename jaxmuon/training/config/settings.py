@@ -171,6 +171,11 @@ class Config(Settings):
         """None for a budget in epochs, until a run has read its data."""
         return math.ceil(self.tokens / (self.batch.size * self.data.seq_len)) if self.tokens else self.steps
 
+    @property
+    def budget(self) -> str:
+        """The key that says how long the run is."""
+        return next(key for key in BUDGETS if getattr(self, key) is not None)
+
     def with_steps(self, steps: int) -> Self:
         return self.model_copy(update=dict.fromkeys(BUDGETS) | {"steps": steps})
 

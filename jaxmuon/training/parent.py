@@ -3,22 +3,23 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from jaxmuon.data import refuse_url
+from jaxmuon.data import Tokenizer, first_difference, load_tokenizer, refuse_url
 from jaxmuon.training.checkpoint.finding import held_checkpoint
-from jaxmuon.training.checkpoint.manifest import Origin, changed_settings
+from jaxmuon.training.checkpoint.manifest import changed_settings
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.config.saved import run_and_step
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.data_sources import find_sources
+from jaxmuon.training.folder import RunFolder, files_in
 
 # These change no weight's shape or meaning, or are changed on purpose for a longer context.
 _FREE_MODEL_KEYS = (
     "model.rope_parameters",
     "model.max_position_embeddings",
     "model.serving.",
-    "model.pretrained",
     "model.revision",
     "model.eos_token_id",
     "model.bos_token_id",
@@ -35,17 +36,12 @@ class Parent(NamedTuple):
     config: Config
 
     @property
-    def origin(self) -> Origin:
-        """Its own."""
-        return self.saved.manifest.own_origin
-
-    @property
     def samples_read(self) -> int:
         return self.saved.step * self.config.batch.size
 
     @property
     def tokens_seen(self) -> int:
-        return self.origin.tokens + self.samples_read * self.config.data.seq_len
+        return self.saved.manifest.inherited.tokens + self.samples_read * self.config.data.seq_len
 
     def schedule_start(self, branch: Config) -> int:
         """The count of updates at which the branch's schedule begins.
@@ -53,9 +49,35 @@ class Parent(NamedTuple):
         One that is the parent's own, and that the parent had not finished, goes on. Any other begins with the branch.
         """
         shapes = [(x.total_steps, x.optimizer.model_dump(include=_SCHEDULE_SHAPE)) for x in (self.config, branch)]
-        updates, steps = self.saved.manifest.updates, self.config.total_steps or 0
-        is_under_way = self.saved.step < steps and updates - self.origin.schedule_start < steps
-        return self.origin.schedule_start if is_under_way and shapes[0] == shapes[1] else updates
+        is_under_way = self.saved.step < (self.config.total_steps or 0)
+        manifest = self.saved.manifest
+        return manifest.inherited.schedule_start if is_under_way and shapes[0] == shapes[1] else manifest.updates
+
+    def files(self) -> set[Path]:
+        """Those of its sources, or none if they have moved."""
+        with contextlib.suppress(ValueError, OSError):
+            return {
+                path.resolve() for x in find_sources(self.config.data, self.saved.manifest) for path in x.files.files
+            }
+        return set()
+
+    def check_tokenizer(self, tokenizer: Tokenizer, branch: Config) -> None:
+        """A branch's may have another chat template or other added tokens, and must otherwise be the parent's."""
+        if not files_in(self.folder.tokenizer):
+            if not (branch.data.tokenizer or branch.model.pretrained):
+                raise ValueError("init_from's run had ready-made tokens. Name their tokenizer with data.tokenizer.")
+            return
+        own = load_tokenizer(str(self.folder.tokenizer))
+        if (token := first_difference(own, tokenizer)) is not None:
+            problem = f"its token {token} is not the one that init_from's run has learnt"
+        elif tokenizer.size > max(own.size, branch.model.vocab_size):
+            problem = f"its {tokenizer.size:,} tokens are too many for the model of init_from"
+        else:
+            return
+        raise ValueError(
+            f"data.tokenizer is {branch.data.tokenizer}, but {problem}. Leave it out, or for chats, name a copy of "
+            f"{self.folder.tokenizer} with a chat_template.jinja in it."
+        )
 
 
 def check_is_elsewhere(name: str, folder: RunFolder) -> None:
@@ -88,5 +110,7 @@ def _check_can_branch(saved: SavedStep, config: Config) -> None:
                 f"optimizer.name is {now}, but init_from carries over the state of {before}. Set it to {before}, or to "
                 "take the weights alone, export that run and set model.pretrained."
             )
-        if key.startswith("model.") and not key.startswith(_FREE_MODEL_KEYS):
+        if key == "model.pretrained" and now:
+            raise ValueError(f"model.pretrained is {now}, but the weights come from init_from. Leave one of them out.")
+        if key.startswith("model.") and key != "model.pretrained" and not key.startswith(_FREE_MODEL_KEYS):
             raise ValueError(f"{key} is {now}, but the checkpoint of init_from has {before}. Set {key} to {before}.")
