@@ -26,7 +26,10 @@ from jaxmuon.training.step import Trainer
 
 pytestmark = pytest.mark.slow
 
-SHORT = ["steps=5", "batch.size=8", "data.seq_len=48", f"data.path={DATA / 'README.md'}"]
+# Layouts round differently, so a choice of expert or key between scores within 1e-7 sets two runs apart by more than
+# the tolerances. These five steps have no such tie. Other text or settings may, so the text is one that nobody edits.
+TEXT = DATA / "layouts.txt"
+SHORT = ["steps=5", "batch.size=8", "data.seq_len=48", f"data.path={TEXT}"]
 ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
 LAYOUTS = [
