@@ -361,7 +361,7 @@ def test_the_cache_is_used_only_when_whole(tokenizer_with, open_records, tmp_pat
     assert open_records(tokenizer, TWO_TURNS, [user("a")]).notes == expected[1]
 
 
-def test_a_template_prints_the_date_that_it_is_given(tokenizer_with, open_records, tmp_path, monkeypatch):
+def test_a_template_prints_the_date_that_it_is_given(tokenizer_with, open_records, monkeypatch):
     tokenizer = tokenizer_with("{{ strftime_now('%d %Y') }}" + PLAIN)
     monkeypatch.setenv("SOURCE_DATE_EPOCH", str(24 * 3600))
     first = open_records(tokenizer, TWO_TURNS)

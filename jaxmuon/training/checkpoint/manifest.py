@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxmuon.models import ModelConfig
 from jaxmuon.training.config.files import dotted, validated
 from jaxmuon.training.config.renames import with_current_keys
+from jaxmuon.training.config.saved import METADATA_NAME, manifest_json
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.health import GoodStep
 
@@ -93,7 +94,7 @@ def read_manifest(saved: Any, path: Path) -> Manifest:
 def manifest_without_orbax(path: Path) -> Manifest:
     """For a command that needs a checkpoint's config before JAX starts, which opening it with Orbax would do."""
     try:
-        stored = json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
+        stored = manifest_json(path / METADATA_NAME)
     except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
         raise damaged(path, "Its manifest is missing, or is not JSON.") from None
     return read_manifest(stored, path)

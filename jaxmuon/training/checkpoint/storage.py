@@ -10,11 +10,12 @@ from pathlib import Path
 
 from orbax.checkpoint import multihost
 
+from jaxmuon.training.config.saved import METADATA_NAME
+
 TIMEOUT_SECONDS = 7 * 24 * 3600
 """In place of Orbax's 20 minutes. Slow storage is no reason to end a run, and JAX notices a process that dies."""
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
 _MARKER_PREFIX = ".unfinished-"
-_LOCKED_FILE = "_CHECKPOINT_METADATA"
 _MOUNTS = Path("/proc/self/mountinfo")
 # Orbax takes brackets for a glob and `gs:/` for a bucket. TensorStore takes a backslash for a slash, keeps `.__lock`
 # for itself, and needs UTF-8. With some of these, a save succeeds and its arrays are lost.
@@ -91,7 +92,7 @@ def _locking(checkpoint: Path, kind: int) -> Iterator[bool]:
         is_free = True
         try:
             mode = "r+b" if kind & fcntl.LOCK_EX else "rb"  # As NFS demands.
-            fcntl.flock(files.enter_context((checkpoint / _LOCKED_FILE).open(mode)), kind)
+            fcntl.flock(files.enter_context((checkpoint / METADATA_NAME).open(mode)), kind)
         except BlockingIOError:
             is_free = False
         except OSError:  # The file is gone, or this file system has no locks.

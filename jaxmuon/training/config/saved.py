@@ -13,6 +13,7 @@ from jaxmuon.training.config.settings import Config
 from jaxmuon.training.config.yaml_text import read_yaml
 
 CONFIG_NAME = "config.yaml"
+METADATA_NAME = "_CHECKPOINT_METADATA"  # Orbax keeps a checkpoint's manifest in this file.
 _HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
 
 
@@ -32,7 +33,12 @@ def is_saved_config(path: Path) -> bool:
 
 def checkpoint_manifests(folder: Path) -> list[Path]:
     """The files in which Orbax keeps those of a run. A folder without any has nothing to resume."""
-    return [path for path in folder.glob("checkpoints/*/_CHECKPOINT_METADATA") if path.parent.name.isdecimal()]
+    return [path for path in folder.glob(f"checkpoints/*/{METADATA_NAME}") if path.parent.name.isdecimal()]
+
+
+def manifest_json(path: Path) -> Any:
+    """The manifest in one of those files, unchecked."""
+    return json.loads(path.read_bytes())["custom_metadata"]
 
 
 def run_and_step(name: str) -> tuple[Path, int | None]:
@@ -81,6 +87,6 @@ def _written_for(output_dir: str) -> str:
 
 def _was_saved_under(output_dir: str, manifest: Path) -> bool:
     try:
-        return json.loads(manifest.read_bytes())["custom_metadata"]["config"]["output_dir"] == output_dir
+        return manifest_json(manifest)["config"]["output_dir"] == output_dir
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return True  # Resuming then names the damage, where starting afresh would hide it.
