@@ -8,6 +8,9 @@ model:
   first_k_dense_replace: 1
   n_routed_experts: 16
 
+data:
+  path: python:stdlib # This is a demonstration, on the running Python's own sources.
+
 batch:
   size: 8
   microbatches: 4

@@ -24,6 +24,7 @@ model:
   num_nextn_predict_layers: 1
 
 data:
+  path: python:stdlib # This is a demonstration, on the running Python's own sources.
   seq_len: 64
 
 batch:

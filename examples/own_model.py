@@ -61,10 +61,10 @@ class GptConfig(ModelConfig):
 config = {
     "output_dir": "runs/gpt",
     "model": {"model_type": "gpt", "vocab_size": 256, "num_hidden_layers": 2},
-    "data": {"seq_len": 32},
+    "data": {"path": "python:stdlib", "seq_len": 32},
     "batch": {"size": 16, "microbatches": 4},
     "mesh": {"stage": 2},
-    "optimizer": {"learning_rate": 1e-2},
+    "optimizer": {"learning_rate": 1e-2, "schedule": "constant"},
 }
 losses = {}
 for steps in (20, 40):  # The second call resumes from step 20.

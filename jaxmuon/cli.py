@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -88,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("model", metavar="MODEL", help="a run's folder, a Hugging Face folder or a hub name")
     model.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint of a run than the latest")
+    model.add_argument("--past-max-positions", action="store_true", help="allow more positions than the model has")
 
     evaluate = commands.add_parser("eval", parents=[model], help="score a model on all of data.path")
     evaluate.set_defaults(run=_eval)
@@ -99,9 +101,13 @@ def _parser() -> argparse.ArgumentParser:
     generate.set_defaults(run=_generate)
     generate.add_argument("--prompt", metavar="TEXT", required=True)
     generate.add_argument("--chat", action="store_true", help="make the prompt a user's turn in the chat template")
-    generate.add_argument("--max-tokens", metavar="N", type=int, default=256, help="the most to write (default: 256)")
-    generate.add_argument("--temperature", metavar="T", type=float, default=0.0, help="0, the default, is greedy")
-    generate.add_argument("--top-p", metavar="P", type=float, default=1.0, help="sample among the likeliest P of mass")
+    generate.add_argument("--max-tokens", metavar="N", type=int, help="the most to write (default: up to 256)")
+    generate.add_argument("--sample", action="store_true", help="sample, at the model's own temperature or else 1")
+    generate.add_argument("--temperature", metavar="T", type=float, help="sample at this one; 0 is greedy")
+    generate.add_argument("--top-p", metavar="P", type=float, help="sample among the likeliest P of mass")
+    generate.add_argument("--top-k", metavar="K", type=int, help="sample among the K likeliest; 0 keeps all")
+    generate.add_argument("--repetition-penalty", metavar="R", type=float, help="1 is none")
+    generate.add_argument("--ignore-generation-config", action="store_true", help="take only its stop tokens")
     generate.add_argument("--seed", metavar="N", type=int, default=0, help="for sampling")
 
     plot = commands.add_parser("plot", help="draw the metrics of runs side by side")
@@ -259,25 +265,34 @@ def _eval(arguments: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         with _checking():
             stack.enter_context(_tidying_on_signals())
-            join = _joining(arguments)
-            score = stack.enter_context(open_scoring(arguments.model, arguments.overrides, arguments.step, join))
+            options = arguments.overrides, arguments.step, _joining(arguments), arguments.past_max_positions
+            score = stack.enter_context(open_scoring(arguments.model, *options))
         result = score()
     if is_main_process():
         show(json.dumps(result) if arguments.json else describe_score(result))
 
 
 def _generate(arguments: argparse.Namespace) -> None:
+    """Python handles no signal while its main thread compiles or waits for a device, so another does the work."""
+    with ThreadPoolExecutor(1) as worker:
+        try:
+            worker.submit(_write_continuation, arguments).result()
+        except KeyboardInterrupt:
+            print("\njaxmuon: interrupted.", file=sys.stderr, flush=True)
+            os._exit(130)
+
+
+def _write_continuation(arguments: argparse.Namespace) -> None:
     from jaxmuon.training.devices import raise_gpu_fraction
-    from jaxmuon.training.generating import stream_text
+    from jaxmuon.training.generating import Request, stream_text
 
     raise_gpu_fraction()
-    options = {
-        name: getattr(arguments, name) for name in ("chat", "max_tokens", "temperature", "top_p", "seed", "step")
-    }
     with _checking():
-        pieces = stream_text(arguments.model, arguments.prompt, **options)
+        request = Request(*(getattr(arguments, name) for name in Request._fields))
+        pieces = stream_text(arguments.model, arguments.step, request)
     for piece in pieces:
-        show(piece, end="")
+        if not show(piece, end=""):
+            return
     show("")
 
 

@@ -10,43 +10,63 @@ from jaxmuon.data.batches import (
     read_ahead,
     shuffled_batches,
 )
-from jaxmuon.data.chat_records import find_chat_files
+from jaxmuon.data.catalog import Catalog, Counts
+from jaxmuon.data.chat_formats import RESERVED_ARGUMENTS
+from jaxmuon.data.chat_records import ChatRules, find_chat_files
 from jaxmuon.data.chat_template import ChatTemplate
 from jaxmuon.data.chats import Chats, open_chats
-from jaxmuon.data.corpus import LEGACY_READER, READER, Corpus, Fingerprint, as_pairs
+from jaxmuon.data.corpus import Corpus, Excerpt
 from jaxmuon.data.decoding import stream_decoded
 from jaxmuon.data.files import DEFAULT_TEXT_KEY, FoundFiles, find_files, refuse_url
-from jaxmuon.data.legacy import find_legacy_files, load_legacy_tokenizer
-from jaxmuon.data.order import Reading, read_before, samples_drawn, shuffle_seed
+from jaxmuon.data.legacy import find_legacy_files, tokenizer_of_reader
+from jaxmuon.data.order import Reading, all_readings, samples_drawn, shuffle_seed
 from jaxmuon.data.packed import Packed, pack_text, stack
+from jaxmuon.data.pair_record import DAMAGED_ARCHIVE, TokenizerId
 from jaxmuon.data.prepare import describe_nulls
-from jaxmuon.data.sources import ChatSource, Cut, Source, TextSource, all_samples, split_chats, split_samples
-from jaxmuon.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, describe_ending, first_difference, load_tokenizer
+from jaxmuon.data.readers import FIRST_READER, READER, SECOND_READER
+from jaxmuon.data.sources import ChatSource, Cut, Packing, Source, TextSource
+from jaxmuon.data.text_cache import open_corpus
+from jaxmuon.data.tokenizer import (
+    BYTES,
+    ByteTokenizer,
+    Tokenizer,
+    describe_ending,
+    first_difference,
+    identify,
+    load_tokenizer,
+)
 
 __all__ = [
     "BYTES",
+    "DAMAGED_ARCHIVE",
     "DEFAULT_TEXT_KEY",
-    "LEGACY_READER",
+    "FIRST_READER",
     "READER",
+    "RESERVED_ARGUMENTS",
+    "SECOND_READER",
     "ByteTokenizer",
+    "Catalog",
+    "ChatRules",
     "ChatSource",
     "ChatTemplate",
     "Chats",
     "Corpus",
+    "Counts",
     "Cut",
-    "Fingerprint",
+    "Excerpt",
     "FoundFiles",
     "OwnRows",
     "Packed",
+    "Packing",
     "Reading",
     "Rows",
     "Samples",
     "Source",
     "TextSource",
     "Tokenizer",
+    "TokenizerId",
     "WeightedBatch",
-    "all_samples",
-    "as_pairs",
+    "all_readings",
     "as_weighted",
     "describe_ending",
     "describe_nulls",
@@ -55,18 +75,17 @@ __all__ = [
     "find_legacy_files",
     "first_difference",
     "held_out_batches",
-    "load_legacy_tokenizer",
+    "identify",
     "load_tokenizer",
     "open_chats",
+    "open_corpus",
     "pack_text",
     "read_ahead",
-    "read_before",
     "refuse_url",
     "samples_drawn",
     "shuffle_seed",
     "shuffled_batches",
-    "split_chats",
-    "split_samples",
     "stack",
     "stream_decoded",
+    "tokenizer_of_reader",
 ]

@@ -1,6 +1,6 @@
 """Draws batches from sources of samples: shuffled for training, and in order for scoring."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -54,12 +54,13 @@ def shuffled_batches(
     turns = samples_drawn(weights, mixed)
 
     def order(n: int) -> grain.MapDataset:
-        *earlier, reading = readings[n] if readings else [Reading(sources[n].cut, shuffle_seed(seed, n), 0)]
-        places = sample_order(len(sources[n]), reading.seed, read_before(sources[n], earlier))
-        return _skipping(places, reading.drawn - turns[n]).map(lambda place: np.array([n, place]))
+        own = readings[n] if readings else [Reading(sources[n].cut, shuffle_seed(seed, n), 0)]
+        indices = sample_order(len(sources[n]), own[-1].seed, read_before(own))
+        return _skipping(indices, own[-1].drawn - turns[n]).map(lambda index: (n, index))
 
-    picks = _skipping(grain.MapDataset.mix([*map(order, range(len(sources)))], weights), mixed)
-    return picks.batch(size).map(lambda batch: _read(sources, batch[rows]))
+    picks: Any = grain.MapDataset.mix([*map(order, range(len(sources)))], weights)
+    own_rows = np.arange(size)[rows].tolist()
+    return _endless(lambda step: _read(sources, [picks[mixed + step * size + row] for row in own_rows]))
 
 
 def read_ahead(batches: grain.MapDataset[Rows], start: int, stop: int) -> Iterable[Rows]:
@@ -120,12 +121,14 @@ def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
 
 def _skipping(endless: grain.MapDataset, count: int) -> grain.MapDataset:
     """A slice would have an end, and `mix` would overflow in working out its own."""
-    if not count:
-        return endless
-    return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: endless[index + count])
+    return _endless(lambda index: endless[index + count])
 
 
-def _read(sources: Sequence[Any], picks: Int[np.ndarray, "rows 2"]) -> Rows:
+def _endless(item_at: Callable[[int], Any]) -> grain.MapDataset:
+    return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: item_at(index))
+
+
+def _read(sources: Sequence[Any], picks: Sequence[tuple[int, int]]) -> Rows:
     if sources[0].has_documents:
-        return stack([sources[source].read_packed(place) for source, place in picks.tolist()])
-    return np.stack([sources[source].read(place) for source, place in picks.tolist()])
+        return stack([sources[source].read_packed(index) for source, index in picks])
+    return np.stack([sources[source].read(index) for source, index in picks])

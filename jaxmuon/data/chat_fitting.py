@@ -9,37 +9,51 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxmuon.data.chat_formats import ignoring
 from jaxmuon.data.chat_remarks import Remark, Remarks
-from jaxmuon.data.chat_template import MARKER, QUESTION, ChatTemplate, Message, TemplateFailure, Tools
+from jaxmuon.data.chat_template import MARKER, QUESTION, Arguments, ChatTemplate, Message
+from jaxmuon.data.template_process import TemplateFailure
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CALL_ID = "123456789"  # Mistral's templates refuse one of any other length.
 
 
 class ChatFitter:
-    """Fits one chat after another to a template."""
+    """Fits one chat after another to a template. Unless it `is_strict`, it keeps to the second reader's rules."""
 
-    def __init__(self, template: ChatTemplate, remarks: Remarks) -> None:
-        self._template, self._remarks = template, remarks
+    def __init__(self, template: ChatTemplate, remarks: Remarks, is_strict: bool) -> None:
+        self._template = template
+        self._remarks = remarks
+        self._is_strict = is_strict
         self._reads_parts = {role: self._tries_parts(role) for role in _ROLES}
-        self._reads_argument_strings = MARKER in self._try(_calling(json.dumps({"x": MARKER})))
+        arguments = json.dumps({"x": MARKER})
+        call = self._try(_calling(arguments))
+        self._reads_argument_strings = MARKER in call and not (is_strict and json.dumps(arguments) in call)
         self._shows_tools: dict[int, bool] = {}  # For each outline that has been checked.
         self._special_text = re.compile("|".join(map(re.escape, template.special_texts)) or "(?!)")
 
-    def fit(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
+    def fit(self, messages: Sequence[Message], arguments: Arguments) -> list[Message]:
         """Changes only what the template would fail on or misprint, and refuses a chat that it would cut down."""
         fitted = [self._fit_message(message) for message in messages]
         # What a template leaves out depends on roles and keys, so one chat stands for all with its outline.
-        outline = hash(
-            (tools is None, *((message["role"], bool(message.get("content")), *message) for message in fitted))
-        )
+        turns = ((message["role"], bool(message.get("content")), *message) for message in fitted)
+        has_tools = arguments.get("tools") is not None
+        outline = hash((has_tools, *arguments, *turns))
         if outline not in self._shows_tools:
-            self._check_nothing_is_dropped(fitted, tools)
-            self._shows_tools[outline] = tools is None or self._try(fitted, tools) != self._try(fitted)
-        # Many templates print any role, so a misspelt `assistant` would pass as context.
+            self._check_nothing_is_dropped(fitted, arguments)
+            without_tools = {**arguments, "tools": None}
+            self._shows_tools[outline] = not has_tools or self._try(fitted, arguments) != self._try(
+                fitted, without_tools
+            )
+        if self._is_strict and not self._shows_tools[outline]:
+            raise ValueError(
+                "The chat template has no place for the chat's 'tools'. Name a tokenizer with data.tokenizer whose "
+                f"template has, or {ignoring('tools')}."
+            )
         self._remarks[Remark.ODD_ROLE] += any(message["role"] not in _ROLES for message in messages)
         self._remarks[Remark.TOOLS_LOST] += not self._shows_tools[outline]
-        if special := self._special_text.search("\0".join(map(text_of, fitted))):
+        special = next(filter(None, map(self._special_text.search, map(text_of, fitted))), None)
+        if special:
             if self._template.escapes_special_text:
                 raise ValueError(
                     f"A message spells {special[0]}, and the tokenizer's sanitize_control_tokens is not implemented."
@@ -61,25 +75,28 @@ class ChatFitter:
         text = self._try([*before, message, *([QUESTION] if role == "system" else [])])
         return MARKER in text and not re.search(f"""['"]{MARKER}['"]""", text)
 
-    def _check_nothing_is_dropped(self, messages: Sequence[Message], tools: Tools) -> None:
+    def _check_nothing_is_dropped(self, messages: Sequence[Message], arguments: Arguments) -> None:
         """A reply must show when it is the last message, and any other message in the prompt of the next reply."""
         marked = [_marked(message, _marker(n)) for n, message in enumerate(messages)]
+        shown = set(re.findall(rf"{MARKER}\d+x", self._try(marked, arguments)))
+        if len(shown) == sum(own is not message for own, message in zip(marked, messages, strict=True)):
+            return  # The whole chat has them all, which spares rendering each of its beginnings.
         unchecked = 0
         for n, message in enumerate(messages):
             if message["role"] != "assistant" or n == 0:
                 continue
-            prompt = self._try(marked[:n], tools, add_generation_prompt=True)
-            whole = self._try(marked[: n + 1], tools)
+            prompt = self._try(marked[:n], arguments, add_generation_prompt=True)
+            whole = self._try(marked[: n + 1], arguments)
             for m in range(unchecked, n + 1):
                 is_marked = marked[m] is not messages[m]
                 if prompt and whole and is_marked and _marker(m) not in (whole if m == n else prompt):
                     raise _left_out(messages[m], m + 1)
             unchecked = n + 1
 
-    def _try(self, messages: Sequence[Message], tools: Tools = None, *, add_generation_prompt: bool = False) -> str:
+    def _try(self, messages: Sequence[Message], arguments: Mapping[str, Any] = {}, **further: Any) -> str:
         """A failure gives no text. If the chat itself fails, that is reported when its turns are rendered."""
         with contextlib.suppress(TemplateFailure):
-            return self._template.render(messages, tools, add_generation_prompt=add_generation_prompt)
+            return self._template.render(messages, arguments, **further)
         return ""
 
 

@@ -9,10 +9,11 @@ class Remark(enum.Enum):
 
     NULL = "skipped {} whose messages are null"
     NO_REPLY = "skipped {} with no assistant turn"
+    PLAIN = "used no template for {}, whose prompt and completion are plain text"
     ODD_ROLE = "the roles of {} include an unusual one, whose turns are not trained"
     SPLIT = "split {} into several sequences, since the template rewrites earlier turns"
     OPENING_REPLY = "did not train the first turn of {}, where the assistant opens with no prompt"
-    UNWEIGHTED = "did not train {} of the turns, whose weight is 0"
+    UNWEIGHTED = "did not train {} of the turns, which are masked or part of a prompt"
     PROMPT_KEPT = "kept the prompt of {} of the turns, which the template rewrites once the reply follows"
     SWITCHED = "trained {} of the turns after the template's other generation prompt, as with enable_thinking"
     REASONING_KEPT = "kept the reasoning of {} of the turns, which the template prompts for and then drops"

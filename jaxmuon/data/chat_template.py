@@ -10,31 +10,27 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from jaxmuon.data import template_process
 from jaxmuon.data.documents import Fragment
-from jaxmuon.data.special_tokens import (
-    SETTINGS,
-    SPEC,
-    Files,
-    added_tokens,
-    as_its_class_splits,
-    json_object,
-    named_tokens,
-)
+from jaxmuon.data.special_tokens import SETTINGS, SPEC, Files, added_tokens, json_object, named_tokens
+from jaxmuon.data.template_process import TemplateFailure
 from jaxmuon.data.tokenizer import FileTokenizer, Ids, Tokenizer
 
 Message = Mapping[str, Any]
-Tools = Sequence[Mapping[str, Any]] | None
+Arguments = Mapping[str, Any]
+"""What a template is given beside the messages, such as `tools`."""
 
 # Stands in for a message's text, to see where a template puts it. No filter changes lower-case letters and digits.
 MARKER = "zq7marker7qz"
 QUESTION = {"role": "user", "content": "?"}
 
 _TEMPLATE_FILE = re.compile(r"chat_template\.jinja|additional_chat_templates/(.+)\.jinja")
+_NO_TEMPLATE = (
+    "The tokenizer has no default chat template. Name one that has with data.tokenizer, such as that of the model's "
+    "instruction-tuned release, or put a chat_template.jinja beside its tokenizer.json."
+)
+_OWN_NAMES = {"messages", "raise_exception", "strftime_now"}
 _REPLY = {"role": "assistant", "content": MARKER}
-
-
-class TemplateFailure(ValueError):
-    """A template has refused some messages, or failed on them."""
 
 
 class ChatTemplate:
@@ -45,21 +41,22 @@ class ChatTemplate:
         today: The date for a template that prints it. By default it is today's.
 
     Attributes:
-        tokenizer: The one for rendered text, which splits it as transformers does.
+        tokenizer: The one that was given.
         special_texts: The spellings of the special tokens.
         escapes_special_text: Whether the tokenizer asks for those to be read as plain text within a message.
     """
 
     def __init__(self, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
-        from jaxmuon.data.template_sandbox import compile_template  # Only chats need jinja2.
-
-        files, today = tokenizer.files, today or datetime.date.today()
-        sources = find_templates(files)
-        self._templates = {name: compile_template(source, today) for name, source in sources.items()}
-        self._variables = named_tokens(files)
-        spec = as_its_class_splits(files, json_object(files, SPEC))
+        if not isinstance(tokenizer, FileTokenizer):
+            raise ValueError(_NO_TEMPLATE)
+        self.tokenizer = tokenizer
+        files = tokenizer.files
+        self._today = today or datetime.date.today()
+        self._sources = find_templates(files)
+        self._read_names = {name for text in self._sources.values() for name in template_process.variables_of(text)}
+        self._defaults = {**named_tokens(files), "tools": None, "documents": None, "add_generation_prompt": False}
+        spec = json_object(files, SPEC)
         added = added_tokens(files, spec)
-        self.tokenizer = FileTokenizer(files, spec, added, eos=None)
         is_special = {token["content"]: token.get("special") for token in spec.get("added_tokens") or ()}
         is_special |= {token.content: token.special for token in added}
         # Gemma has runs of spaces and of newlines among its added tokens.
@@ -67,27 +64,24 @@ class ChatTemplate:
         self.special_texts = [text for text in self._added_texts if is_special[text]]
         self.escapes_special_text = bool(json_object(files, SETTINGS).get("sanitize_control_tokens"))
 
-    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> Ids:
-        """The tokens after which the model writes its reply to `messages`."""
-        return self.encode([self.render(messages, tools, add_generation_prompt=True)])[0]
+    def check_reads(self, arguments: Arguments, subject: str) -> None:
+        for name in arguments:
+            if name not in self._read_names:
+                known = ", ".join(sorted(self._read_names - self._defaults.keys() - _OWN_NAMES)) or "none"
+                raise ValueError(f"{subject} has {name}, which the chat template does not read. It reads: {known}.")
 
-    def render(
-        self, messages: Sequence[Message], tools: Tools = None, *, add_generation_prompt: bool = False, **variables: Any
-    ) -> str:
-        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise TemplateFailure("The tokenizer's only chat template is for chats with tools.")
-        try:
-            return self._templates[name].render(
-                self._variables | variables,
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            reason = " ".join(str(error).split()) or type(error).__name__
-            raise TemplateFailure(f"The chat template fails on these messages: {reason:.300}") from None
+    def prompt(self, messages: Sequence[Message], arguments: Mapping[str, Any] = {}) -> Ids:
+        """The tokens after which the model writes its reply to `messages`."""
+        return self.encode([self.render(messages, arguments, add_generation_prompt=True)])[0]
+
+    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any] = {}, **further: Any) -> str:
+        has_tools = arguments.get("tools") is not None
+        source = self._sources.get("tool_use" if has_tools and "tool_use" in self._sources else "default")
+        if source is None:
+            only_for_tools = "The tokenizer's only chat template is for chats with tools."
+            raise TemplateFailure(only_for_tools if self._sources else _NO_TEMPLATE)
+        variables = {**self._defaults, **arguments, **further, "messages": messages}
+        return template_process.render(source, self._today, variables)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The tokens of rendered texts. Nothing is put round them, since a template writes its own special tokens."""
@@ -152,9 +146,4 @@ def find_templates(files: Files) -> dict[str, str]:
         raise ValueError(
             "The tokenizer's chat template is neither UTF-8 text nor a list of objects with a `name` and a `template`."
         ) from None
-    if not sources:
-        raise ValueError(
-            "The tokenizer has no default chat template. Name one that has with data.tokenizer, such as that of the "
-            "model's instruction-tuned release, or put a chat_template.jinja beside its tokenizer.json."
-        )
     return sources

@@ -1,126 +1,117 @@
-"""One source of tokens: Megatron pairs end to end, which may first have to be made from text."""
+"""One source of tokens: Megatron pairs end to end, and excerpts of its documents."""
 
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxmuon.data.kinds import FileKind
-from jaxmuon.data.megatron import TokenFile
-from jaxmuon.data.prepare import prepare
-from jaxmuon.data.tokenizer import Ids, Tokenizer
+from jaxmuon.data.catalog import Catalog, Counts
+from jaxmuon.data.pairs import Pair
 
-# The version of the rules by which files become tokens, which checkpoints record. `legacy.py` has those of the first.
-READER, LEGACY_READER = 2, 1
-# Checkpoints store the fingerprint's digest, so these are part of their format.
-_FINGERPRINT_BLOCKS = 512
+Tokens = Int[np.ndarray, " length"]
+
 _BLOCK_TOKENS = 2**19
-
-
-class Fingerprint(NamedTuple):
-    """A SHA-256 that identifies a corpus, and how often each token occurs in the part that was hashed."""
-
-    digest: str
-    counts: Int[np.ndarray, " vocab"]
+_COUNTED_BLOCKS = 16
+_FINGERPRINT_BLOCKS = 512
 
 
 class Corpus:
-    """The tokens of several Megatron pairs as one stream, checked against the vocabulary as they are read."""
+    """The tokens of several Megatron pairs as one stream.
 
-    def __init__(self, pairs: Sequence[Path], vocab_size: int) -> None:
-        self.files = [file for file in map(TokenFile, pairs) if file.length]
-        self._vocab_size = vocab_size
-        self._starts = np.array([0, *itertools.accumulate(file.length for file in self.files)])
+    Attributes:
+        pairs: Those that hold any.
+        catalog: Their documents.
+    """
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.pairs = [pair for pair in pairs if pair.file.length]
+        self.catalog = Catalog.joined([pair.record.catalog for pair in self.pairs])
+        self._starts = np.array([0, *itertools.accumulate(pair.file.length for pair in self.pairs)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def read(self, start: int, stop: int) -> Int[np.ndarray, " length"]:
+    @property
+    def digest(self) -> str:
+        return self.catalog.digest
+
+    @property
+    def largest_token(self) -> int:
+        return max((pair.record.largest_token for pair in self.pairs), default=0)
+
+    @property
+    def stems(self) -> set[str]:
+        """Those of the files that it may have in a run's cache."""
+        return {stem for pair in self.pairs for stem in pair.stems}
+
+    def read(self, start: int, stop: int) -> Tokens:
         """The tokens from `start` up to `stop`, which may lie in different files."""
-        parts = []
-        while start < stop:
-            number = int(np.searchsorted(self._starts, start, "right")) - 1
-            file, file_start = self.files[number], int(self._starts[number])
-            tokens = self._read_checked(file, start - file_start, min(stop - file_start, file.length))
-            parts.append(tokens)
-            start += len(tokens)
-        return np.concatenate(parts, dtype="<i4")
+        parts = _parts(self._starts, start, stop)
+        return np.concatenate([self.pairs[n].file.read(first, last) for n, first, last in parts], dtype="<i4")
 
-    def document_starts(self, start: int, stop: int) -> Int[np.ndarray, " documents"]:
-        """Those from `start` up to `stop`. A file starts with one."""
-        first, last = np.searchsorted(self._starts, [start, max(start, stop - 1)], "right") - 1
-        files = zip(self.files[first : last + 1], self._starts[first : last + 1].tolist(), strict=False)
-        starts = [offset + file.document_starts(start - offset, stop - offset) for file, offset in files]
-        return np.concatenate([np.empty(0, np.int64), *starts])
+    def token_counts(self, vocab_size: int) -> Int[np.ndarray, " vocab"]:
+        """Among up to 8 million tokens, in evenly spaced blocks."""
+        counts = np.zeros(vocab_size, np.int64)
+        for block in self._spaced_blocks(_COUNTED_BLOCKS):
+            counts += np.bincount(block, minlength=vocab_size)
+        return counts
 
-    def fingerprint(self) -> Fingerprint:
-        """Reads up to 268 million tokens: all of a small corpus, and evenly spaced blocks of a large one."""
-        blocks = math.ceil(len(self) / _BLOCK_TOKENS)
-        sampled = min(blocks, _FINGERPRINT_BLOCKS)
+    def sampled_digest(self) -> str:
+        """What checkpoints knew a source by before they had its documents. It reads up to 268 million tokens."""
         digest = hashlib.sha256(str(len(self)).encode())
-        counts = np.zeros(self._vocab_size, np.int64)
+        for block in self._spaced_blocks(_FINGERPRINT_BLOCKS):
+            digest.update(block.data)
+        return digest.hexdigest()
+
+    def _spaced_blocks(self, most: int) -> Iterator[Tokens]:
+        blocks = math.ceil(len(self) / _BLOCK_TOKENS)
+        sampled = min(blocks, most)
         for n in range(sampled):
-            block = n * (blocks - 1) // max(sampled - 1, 1)  # From the first to the last.
-            start = block * _BLOCK_TOKENS
-            tokens = self.read(start, min(start + _BLOCK_TOKENS, len(self)))
-            digest.update(tokens.data)
-            counts += np.bincount(tokens, minlength=self._vocab_size)
-        return Fingerprint(digest.hexdigest(), counts)
-
-    def _read_checked(self, file: TokenFile, start: int, stop: int) -> Ids:
-        tokens = file.read(start, stop)
-        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
-            bad = int(np.argmax((tokens < 0) | (tokens >= self._vocab_size)))
-            raise OSError(
-                f"{file.path} has the token {tokens[bad]} at position {start + bad:,}, outside the vocabulary: "
-                f"model.vocab_size is {self._vocab_size}. Was it made with another tokenizer?"
-            )
-        return tokens
+            start = n * (blocks - 1) // max(sampled - 1, 1) * _BLOCK_TOKENS  # From the first block to the last.
+            yield self.read(start, min(start + _BLOCK_TOKENS, len(self)))
 
 
-def as_pairs(
-    files: Mapping[Path, FileKind], tokenizer: Tokenizer, text_key: str, cache: Path, reader: int = READER
-) -> tuple[list[Path], int]:
-    """The `.idx` files of a source, and how many of its texts are null.
+class Excerpt:
+    """The tokens from `starts` up to `stops` of each document of a corpus, as one stream.
 
-    Text is tokenised once, into a pair in `cache` that is named for its content.
+    Attributes:
+        catalog: The documents of which it has any.
     """
-    pairs = [path for path, kind in files.items() if kind == "tokens"]
-    texts = [path for path, kind in files.items() if kind != "tokens"]
-    if pairs and texts:
-        raise ValueError(f"{pairs[0]} holds tokens and {texts[0]} text, perhaps the same. Name one kind in a source.")
-    if pairs:
-        return pairs, 0
-    prefix = cache / _cache_key(files, tokenizer, text_key, reader)
-    data, index, note = (prefix.with_suffix(suffix) for suffix in (".bin", ".idx", ".nulls"))
-    # The note is written last, so it is missing or empty if a run was stopped on the way.
-    nulls = note.read_bytes() if note.exists() else b""
-    if reader == LEGACY_READER:
-        nulls = nulls or b"0"  # It refused a null, and so left no note.
-    if nulls.isdigit() and data.exists() and index.exists():
-        return [index], int(nulls)
-    data.unlink(missing_ok=True)
-    counts = prepare(files, tokenizer, prefix, text_key)
-    try:
-        note.write_text(str(counts.nulls))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(note)) from None
-    return [index], counts.nulls
+
+    def __init__(self, corpus: Corpus, starts: Counts | int, stops: Counts) -> None:
+        self._corpus = corpus
+        is_in = stops > starts
+        self.catalog = Catalog(corpus.catalog.hashes, stops - starts)[is_in]
+        self._document_starts = self.catalog.starts
+        # A run is a stretch that the corpus has in one piece.
+        shifts = (corpus.catalog.starts + starts)[is_in] - self._document_starts
+        begins_run = np.diff(shifts, prepend=-1) != 0
+        self._run_starts = np.append(self._document_starts[begins_run], self.catalog.tokens)
+        self._run_origins = self._run_starts[:-1] + shifts[begins_run]
+
+    def __len__(self) -> int:
+        return int(self._run_starts[-1])
+
+    def read(self, start: int, stop: int) -> Tokens:
+        parts = []
+        for run, first, last in _parts(self._run_starts, start, stop):
+            origin = int(self._run_origins[run])
+            parts.append(self._corpus.read(origin + first, origin + last))
+        return np.concatenate(parts)
+
+    def document_starts(self, start: int, stop: int) -> Counts:
+        """Those from `start` up to `stop`."""
+        first, last = np.searchsorted(self._document_starts, [start, stop])
+        return self._document_starts[first:last]
 
 
-def _cache_key(texts: Mapping[Path, FileKind], tokenizer: Tokenizer, text_key: str, reader: int) -> str:
-    """A hash of everything that the tokens depend on."""
-    digest = hashlib.sha256(repr((text_key, sorted(tokenizer.files.items()))).encode())
-    if reader != LEGACY_READER:  # Its runs find the pairs that they have.
-        digest.update(f"reader {reader}".encode())
-    for path, kind in texts.items():
-        if not path.is_file():
-            raise ValueError(f"{path} is not a regular file, and cannot be read twice. Give it to `jaxmuon prepare`.")
-        with path.open("rb") as file:
-            digest.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
+def _parts(edges: Int[np.ndarray, " edges"], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each interval between `edges` that a span reaches into, and the span's start and stop within it."""
+    while start < stop:
+        number = int(np.searchsorted(edges, start, "right")) - 1
+        edge, next_edge = edges[number : number + 2].tolist()
+        yield number, start - edge, min(stop, next_edge) - edge
+        start = next_edge

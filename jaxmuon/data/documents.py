@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from jaxmuon.data.kinds import FileKind, compression_of
-from jaxmuon.data.records import TextField, check_text, csv_texts, json_texts
+from jaxmuon.data.records import TextField, check_text, csv_texts, has_column, json_texts
 
 FRAGMENT_SIZE = 2**14  # Characters. A fragment has at most twice as many.
 _CONTEXT_SIZE = 32  # Characters.
@@ -43,7 +43,7 @@ def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField)
         from jaxmuon.data.tables import table_texts  # pyarrow takes a while, and most runs need none.
 
         for text in table_texts(path, kind, file, field):
-            yield from _split_text(text)
+            yield from split_text(text)
         return
     with decoding_text(path, file) as decoded:
         if kind == "text":
@@ -51,7 +51,14 @@ def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField)
             return
         delimiters = _DELIMITERS.get(kind)
         for text in csv_texts(path, decoded, field, delimiters) if delimiters else json_texts(path, decoded, field):
-            yield from _split_text(text)
+            yield from split_text(text)
+
+
+def table_has_text(path: Path, kind: FileKind, text_key: str) -> bool:
+    """Whether the header of a CSV or TSV file names the column. One that cannot be read does not."""
+    with contextlib.suppress(ValueError, OSError), path.open("rb") as file, decoding_text(path, file) as decoded:
+        return has_column(path, decoded, text_key, _DELIMITERS[kind])
+    return False
 
 
 @contextlib.contextmanager
@@ -84,7 +91,7 @@ def _text_blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
         yield block
 
 
-def _split_text(text: str) -> Iterable[Fragment]:
+def split_text(text: str) -> Iterable[Fragment]:
     if 0 < len(text) <= FRAGMENT_SIZE:
         return [Fragment("", text, is_last=True)]
     return _split_stream(text[start : start + FRAGMENT_SIZE] for start in range(0, len(text), FRAGMENT_SIZE))

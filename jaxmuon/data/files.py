@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmuon.data.kinds import KINDS, FileKind, check_format, ending_of, kind_of
-from jaxmuon.data.layouts import check_shards, has_declared_splits, splits_of, without_metadata
+from jaxmuon.data.documents import table_has_text
+from jaxmuon.data.kinds import KINDS, FileKind, check_format, ending_of, kind_of, unpacked_name
+from jaxmuon.data.layouts import check_shards, splits_of, without_metadata
+from jaxmuon.data.pair_record import RECORD_SUFFIX
 from jaxmuon.data.walking import files_inside, match_glob
 
 DEFAULT_TEXT_KEY = "text"
+_ALL_SPLITS = "**/"
 
 
 class FoundFiles(NamedTuple):
@@ -40,12 +43,17 @@ class FoundFiles(NamedTuple):
         return description
 
 
-def find_files(names: Sequence[str], text_key: str | None = None) -> FoundFiles:
+def find_files(names: Sequence[str], text_key: str | None = None, *, is_resumed: bool = False) -> FoundFiles:
     """Lists each file once: in the order of `names`, and by path within a folder or a glob.
 
-    With a `text_key`, which plain text has no use for, such a file is refused.
+    With a `text_key`, which plain text has no use for, such a file is refused. So is a folder or a glob whose meaning
+    is unclear, unless the run `is_resumed`, and has begun with it.
     """
     found = [_expand(name) for name in names]
+    if not is_resumed:
+        for name, own in zip(names, found, strict=True):
+            _check_splits(name, own)
+            _check_skipped(name, own, text_key or DEFAULT_TEXT_KEY)
     paths = each_once([path for part in found for path in part.files])
     files: dict[Path, FileKind] = {path: kind_of(path) for path in paths}
     for path, kind in files.items():
@@ -61,8 +69,8 @@ def find_files(names: Sequence[str], text_key: str | None = None) -> FoundFiles:
 
 
 def each_once(paths: Sequence[Path]) -> list[Path]:
-    """Leaves out the other names of a file, and the `.bin` of a pair."""
-    paths = [path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths]
+    """Leaves out the other names of a file, and the `.bin` and the record of a pair."""
+    paths = [path.with_suffix(".idx") if path.suffix in (".bin", RECORD_SUFFIX) else path for path in paths]
     return list({os.path.realpath(path): path for path in paths}.values())
 
 
@@ -108,13 +116,30 @@ def _expand(name: str) -> FoundFiles:
     for path in files:
         if not os.path.isfile(path):  # Opening a pipe would wait for ever.
             raise ValueError(f"{path} is a broken link, a pipe or a device. Remove it, or name the files by a glob.")
-    if literal and has_declared_splits(list(files)) and len(splits := splits_of(list(files))) > 1:
-        raise ValueError(
-            f"{name} has the splits {_some(list(splits))}, which would be mixed. Name the folder or a glob of one, "
-            f"such as that of {splits.get('train') or next(iter(splits.values()))}. "
-            f"To mix them, name '{literal / '**'}/'."
-        )
     return FoundFiles(files, skipped, [path for path in candidates if path not in files])
+
+
+def _check_splits(name: str, found: FoundFiles) -> None:
+    splits = splits_of(list(found.files))
+    if len(splits) > 1 and not name.endswith(_ALL_SPLITS):
+        folder = Path(os.path.commonpath(found.files))
+        raise ValueError(
+            f"{name} has the splits {_some(list(splits))}, which would be mixed. Name the file, the folder or a glob "
+            f"of one, such as that of {splits.get('train') or next(iter(splits.values()))}. "
+            f"To mix them, list them, or name '{folder}/{_ALL_SPLITS}'."
+        )
+
+
+def _check_skipped(name: str, found: FoundFiles, text_key: str) -> None:
+    for path in found.skipped:
+        unpacked = unpacked_name(path)
+        if unpacked and unpacked not in found.files:
+            raise ValueError(f"{name} has {path}, which is packed in a way that is not read. Unpack it, or move it.")
+        if kind_of(path) in ("csv", "tsv") and table_has_text(path, kind_of(path), text_key):
+            raise ValueError(
+                f"{name} has plain text, and the table {path} with a column {text_key!r}, perhaps of the same. "
+                f"Name those that are meant by a glob, such as '{path.parent / '*'}{path.suffix}'."
+            )
 
 
 def _open_folders(matches: Sequence[Path]) -> tuple[list[Path], list[Path]]:
@@ -125,8 +150,8 @@ def _open_folders(matches: Sequence[Path]) -> tuple[list[Path], list[Path]]:
             inside = files_inside(match)
             check_shards(inside)
             files += [path for path in inside if ending_of(path) in KINDS]
-            skipped += [path for path in inside if ending_of(path) not in KINDS]
-        else:
+            skipped += [path for path in inside if ending_of(path) not in (*KINDS, RECORD_SUFFIX)]
+        elif match.suffix != RECORD_SUFFIX:
             files.append(match)
     return list(dict.fromkeys(files)), list(dict.fromkeys(skipped))
 

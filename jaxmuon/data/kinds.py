@@ -40,6 +40,12 @@ def kind_of(path: Path) -> FileKind:
     return KINDS.get(ending_of(path), "text")
 
 
+def unpacked_name(path: Path) -> Path | None:
+    """What a file of data would be called once unpacked, if it is packed in a way that is not read."""
+    is_packed = path.suffix.lower() in _PACKED and not compression_of(path)
+    return path.with_suffix("") if is_packed and Path(path.stem).suffix.lower() in KINDS else None
+
+
 def check_format(path: Path) -> None:
     """Refuses a file whose name says that no reader here is for it."""
     ending = ending_of(path)

@@ -1,12 +1,14 @@
 """How the hub and `datasets` lay out a data set: which files are only about the data, and which split each is of."""
 
+import collections
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from jaxmuon.data.kinds import ending_of, kind_of
+from jaxmuon.data.kinds import compression_of, ending_of, kind_of
 
 _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|config|metadata|dataset-metadata|datapackage|croissant)\.json"
@@ -18,8 +20,13 @@ _CARD = re.compile(
 _HUB_CARD_KEY = re.compile(rb"^(license|configs|dataset_info|task_categories|size_categories|pretty_name):", re.M)
 _FRONT_MATTER_BYTES = 2**16
 # The words by which `datasets` knows a split in the name of a file or a folder.
-_SPLIT_WORD = re.compile(r"(?<![^-._ 0-9])(train|test|eval|dev|val)(ing|uation|id|idation)?(?![^-._ 0-9])", re.I)
-_SPLITS = {"train": "train", "test": "test", "eval": "test", "dev": "validation", "val": "validation"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("dev", "val", "valid", "validation"), "validation"),
+}
+_WORD = re.compile(r"[^\W\d_]+")
+_SHARD_WORDS = {"of", "part", "shard", "chunk", "split", "set", "data"}
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
@@ -48,36 +55,63 @@ def check_shards(files: Sequence[Path]) -> None:
                 )
 
 
-def has_declared_splits(files: Sequence[Path]) -> bool:
-    """Whether the layout is that of `datasets` or the hub, and not just names with a word such as `test` in them."""
-    return all(_is_in_dataset_dict(path) or _HUB_SHARD.match(path.name) for path in files)
+class _SplitName(NamedTuple):
+    """A path that has the word for a `split`, and its other words up to the end of that folder's or file's name."""
+
+    split: str
+    before: tuple[str, ...]
+    after: tuple[str, ...]
 
 
 def splits_of(files: Sequence[Path]) -> dict[str, Path]:
-    """Each split that the paths name where they differ, with its first file."""
+    """Each split that the paths name where they differ, with its first file.
+
+    A word such as `test` names a split if another path has `train`, say, in its place. So it does if it is a whole
+    name among records, and the rest is then taken for `train`. In `blood_test.txt` it is only part of a title.
+    """
     files = [path for path in files if ending_of(path) != ".md"]  # A manual may have a training.md and a testing.md.
     if len(files) < 2:
         return {}
     paths = [Path(os.path.abspath(path)) for path in files]
     common = os.path.commonpath(paths)
-    names = [_split_of(path, path.relative_to(common)) for path in paths]
-    if None in names and all(kind_of(path) == "text" for path in files):
-        return {}  # These are titles, and some happen to have such a word in them.
+    names = [_split_name(path, path.relative_to(common)) for path in paths]
+    splits_by_context = collections.defaultdict(set)
+    for name in filter(None, names):
+        splits_by_context[name.before, name.after].add(name.split)
+
     splits = {}
+    others = []
     for name, path in zip(names, files, strict=True):
-        if name:
-            splits.setdefault(name, path)
+        if name and _is_split(name, splits_by_context, is_prose=kind_of(path) == "text"):
+            splits.setdefault(name.split, path)
+        else:
+            others.append(path)
+    if splits and others:
+        splits.setdefault("train", others[0])
     return splits
 
 
-def _split_of(path: Path, relative: Path) -> str | None:
+def _is_split(name: _SplitName, splits_by_context: Mapping[Any, set[str]], *, is_prose: bool) -> bool:
+    if len(splits_by_context[name.before, name.after]) > 1:
+        return True
+    is_variant = "train" in splits_by_context.get((name.before, ()), ())  # As `test_hard` is beside `train`.
+    return not is_prose and (is_variant or not (name.before or name.after))
+
+
+def _split_name(path: Path, relative: Path) -> _SplitName | None:
     if _is_in_dataset_dict(path):
-        return path.parent.name
-    for part in relative.parts:
-        if word := _SPLIT_WORD.search(part):
-            return _SPLITS[word[1].lower()]
+        return _SplitName(path.parent.name, (), ())
+    stem = Path(relative.stem).stem if compression_of(path) else relative.stem
+    words = [word for word in _WORD.findall(f"{relative.parent}/{stem}".lower()) if word not in _SHARD_WORDS]
     shard = _HUB_SHARD.match(path.name)
-    return shard[1] if shard and path.parent.name == "data" else None
+    for part in (*relative.parent.parts, stem):
+        own = [word for word in _WORD.findall(part.lower()) if word not in _SHARD_WORDS]
+        for n, word in enumerate(own):
+            if word in _SPLITS:
+                is_bare = shard or len(own) == 1
+                before = () if is_bare else tuple(words[: words.index(word)])
+                return _SplitName(_SPLITS[word], before, () if is_bare else tuple(own[n + 1 :]))
+    return _SplitName(shard[1], (), ()) if shard and path.parent.name == "data" else None
 
 
 def _is_in_dataset_dict(path: Path) -> bool:

@@ -1,7 +1,7 @@
-"""How sources were read before checkpoints recorded a `reader`. A run begun then keeps its tokens by these rules.
+"""The files and tokenizers of earlier readers. A run that began with one keeps its tokens by these rules.
 
-They are part of the checkpoints' format, faults and all: a data set's card is a document, CSV is plain text, and only
-`tokenizer.json` adds tokens.
+They are part of the checkpoints' format, faults and all. Under the first, a data set's card is a document, CSV is plain
+text, and only `tokenizer.json` adds tokens.
 """
 
 import glob
@@ -12,8 +12,9 @@ from pathlib import Path
 
 from jaxmuon.data.files import FoundFiles, each_once, literal_path
 from jaxmuon.data.kinds import KINDS, FileKind
+from jaxmuon.data.readers import READER, SECOND_READER
 from jaxmuon.data.special_tokens import GENERATION, GENERIC_CLASS, SETTINGS, SPEC, SPECIALS, content_of, json_object
-from jaxmuon.data.tokenizer import BYTES, ByteTokenizer, FileTokenizer, Tokenizer, explaining_faults
+from jaxmuon.data.tokenizer import BYTES, FileTokenizer, Tokenizer, explaining_faults, load_tokenizer
 from jaxmuon.data.tokenizer_files import locate_tokenizer, read_tokenizer_files
 
 _ENDINGS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".parquet", ".bin", ".idx")
@@ -37,15 +38,17 @@ def find_legacy_files(names: Sequence[str]) -> FoundFiles:
     return FoundFiles({path: _kind(path) or "text" for path in each_once(paths)}, skipped, [])
 
 
-def load_legacy_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
-    if name == BYTES:
-        return ByteTokenizer()
+def tokenizer_of_reader(reader: int, name: str, revision: str | None, *, for_chats: bool) -> Tokenizer:
+    if reader == READER or name == BYTES:
+        return load_tokenizer(name, revision)
+    if reader == SECOND_READER:
+        return load_tokenizer(name, revision, classes=["GPT2Tokenizer"] if for_chats else [])
     path = locate_tokenizer(name, revision)
     files = {name: content for name, content in read_tokenizer_files(path).items() if name in _TOKENIZER_FILES}
     files.setdefault(SETTINGS, json.dumps({"tokenizer_class": GENERIC_CLASS}).encode())
     with explaining_faults(path):
         settings = json_object(files, SPECIALS) | json_object(files, SETTINGS)
-        return FileTokenizer(files, json_object(files, SPEC), [], content_of(settings.get("eos_token")))
+        return FileTokenizer(name, files, json_object(files, SPEC), [], content_of(settings.get("eos_token")))
 
 
 def _kind(path: Path) -> FileKind | None:

@@ -4,7 +4,6 @@ After its header, an index has three arrays: each sequence's length (int32), eac
 and the first sequence of each document, followed by the number of sequences (int64).
 """
 
-import bisect
 import contextlib
 import hashlib
 import os
@@ -19,6 +18,8 @@ import filelock
 import numpy as np
 from jaxtyping import Int
 
+from jaxmuon.data.catalog import Catalog, Cataloguer, Counts
+from jaxmuon.data.pair_record import RECORD_SUFFIX, PairRecord, TokenizerId, pair_stamps
 from jaxmuon.data.tokenizer import Ids
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -28,7 +29,8 @@ _INT32_CODE, _UINT16_CODE = 4, 8
 _UINT16_VOCAB_LIMIT = 65500  # Megatron's.
 _LENGTH_BYTES, _OFFSET_BYTES, _BOUNDARY_BYTES = 4, 8, 8
 _MAX_SEQUENCE = 2**30  # A length is an int32, so a longer document is written as several.
-_INDEX_BLOCK = 2**16  # Entries that are in memory at once.
+_BLOCK_TOKENS = 2**16  # Few enough to stay in the processor's cache while they are hashed and written.
+_UNKNOWN = TokenizerId()
 
 
 class TokenFile:
@@ -52,49 +54,56 @@ class TokenFile:
         # Mapped for each read, so that neither open files nor resident pages add up over a run.
         return np.array(np.memmap(self.path, self.dtype, "r", offset=start * self.dtype.itemsize, shape=stop - start))
 
-    def document_starts(self, start: int, stop: int) -> Int[np.ndarray, " documents"]:
-        """The tokens from `start` up to `stop` at which one starts. A document may be several sequences."""
-        offsets_at = _HEADER.size + _LENGTH_BYTES * self._sequences
-        both = np.memmap(self._index, "<i8", "r", offset=offsets_at, shape=self._sequences + self._boundaries)
-        offsets, first_sequences = both[: self._sequences], both[self._sequences :]
-        # The arrays are not aligned, so `np.searchsorted` would copy them whole.
-        low, high = (bisect.bisect_left(offsets, token * self.dtype.itemsize) for token in (start, stop))
-        firsts = first_sequences[bisect.bisect_left(first_sequences, low) : bisect.bisect_left(first_sequences, high)]
-        if np.any((firsts < low) | (firsts >= high)):
-            raise OSError(f"{self._index} is damaged: its documents are out of order.")
-        starts = np.unique(np.array(offsets[firsts])) // self.dtype.itemsize
-        if np.any((starts < start) | (starts >= stop)):
-            raise OSError(f"{self._index} is damaged: its sequences are out of order.")
-        return starts[starts < self.length]  # Empty documents may follow the last token.
+    def document_ends(self) -> Counts:
+        """The tokens before which one ends, each once. A document may be several sequences."""
+        with self._index.open("rb") as file:
+            offsets_at = _HEADER.size + _LENGTH_BYTES * self._sequences
+            offsets = _read_array(file, offsets_at, "<i8", self._sequences)
+            firsts = _read_array(file, offsets_at + offsets.nbytes, "<i8", self._boundaries)
+        starts = np.append(offsets // self.dtype.itemsize, self.length)
+        if np.any(np.diff(starts, prepend=0) < 0):
+            raise ValueError(f"{self._index} is damaged: its sequences are out of order.")
+        if np.any(np.diff(firsts, prepend=0, append=self._sequences) < 0):
+            raise ValueError(f"{self._index} is damaged: its documents are out of order.")
+        ends = np.append(starts[firsts], self.length)
+        return ends[np.diff(ends, prepend=0) > 0]
 
 
-def write_pair(prefix: Path, runs: Iterable[tuple[Ids, bool]], vocab_size: int) -> tuple[int, int]:
+def write_pair(
+    prefix: Path, runs: Iterable[tuple[Ids, bool]], vocab_size: int, tokenizer: TokenizerId = _UNKNOWN
+) -> tuple[int, int]:
     """Writes runs of tokens, each with whether it ends a document. Returns the numbers of documents and of tokens.
 
     A pair that is there is replaced only once the new one is whole.
     """
     data_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    record_path = index_path.with_suffix(RECORD_SUFFIX)
     if data_path.exists() and not index_path.exists():
         raise ValueError(f"{data_path} is not half of a pair, and would be overwritten. Choose another prefix.")
     code = _UINT16_CODE if vocab_size < _UINT16_VOCAB_LIMIT else _INT32_CODE
     prefix.parent.mkdir(parents=True, exist_ok=True)
     try:
         with _scratch_folder(prefix) as scratch:
-            with open(scratch / "bin", "wb", buffering=2**20) as data, open(scratch / "idx", "w+b") as index:
-                sequences = _write_sequences(data, index, runs, np.dtype(_DTYPES[code]))
-                tokens = _finish_index(index, sequences, code)
+            with open(scratch / "bin", "wb") as data, open(scratch / "idx", "wb") as index:
+                cataloguer = _write_tokens(data, runs, np.dtype(_DTYPES[code]))
+                documents = cataloguer.catalog()
+                _write_index(index, documents, code)
                 for file in (data, index):
                     file.flush()
                     os.fsync(file.fileno())
-            if not tokens:
+            if not documents.tokens:
                 raise ValueError("There is no text in the files.")
-            # In this order, a stop at any point leaves no index beside tokens that it does not describe.
+            record = PairRecord(documents[documents.lengths > 0], cataloguer.largest, tokenizer, stamps=[])
+            record.write(scratch / "record")
+            # In this order, a stop at any point leaves nothing beside tokens that it does not describe.
             data_path.unlink(missing_ok=True)
             os.replace(index.name, index_path)
+            os.replace(scratch / "record", record_path)
             os.replace(data.name, data_path)
+        record._replace(stamps=pair_stamps(index_path)).write(record_path)  # Renaming changes them.
     except OSError as error:  # A failed write names no file, and the scratch folder's name would mean nothing.
         raise OSError(error.errno, error.strerror or str(error), str(data_path)) from None
-    return sequences, tokens
+    return len(documents), documents.tokens
 
 
 @contextlib.contextmanager
@@ -115,40 +124,40 @@ def _scratch_folder(prefix: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _write_sequences(data: BinaryIO, index: BinaryIO, runs: Iterable[tuple[Ids, bool]], dtype: np.dtype) -> int:
-    """Writes the tokens to `data` and the sequences' lengths to `index`. Returns the number of sequences."""
-    index.seek(_HEADER.size)
-    sequences = length = 0
+def _write_tokens(data: BinaryIO, runs: Iterable[tuple[Ids, bool]], dtype: np.dtype) -> Cataloguer:
+    cataloguer = Cataloguer()
+    for block, ends in _blocks(runs):
+        tokens = np.concatenate(block, dtype="<i4", casting="unsafe")
+        cataloguer.add(tokens, ends)
+        data.write(tokens.astype(dtype, copy=False).data)
+    return cataloguer
+
+
+def _blocks(runs: Iterable[tuple[Ids, bool]]) -> Iterator[tuple[list[Ids], list[int]]]:
+    """Groups of runs, each with the places in it at which sequences end."""
+    block, ends = [], []
+    block_length = sequence_length = 0
     for ids, ends_document in runs:
-        data.write(ids.astype(dtype).data)
-        length += len(ids)
-        if ends_document or length >= _MAX_SEQUENCE:
-            index.write(struct.pack("<i", length))
-            sequences += 1
-            length = 0
-    return sequences
+        block.append(ids)
+        block_length += len(ids)
+        sequence_length += len(ids)
+        if ends_document or sequence_length >= _MAX_SEQUENCE:
+            ends.append(block_length)
+            sequence_length = 0
+        if block_length >= _BLOCK_TOKENS:
+            yield block, ends
+            block, ends = [], []
+            block_length = 0
+    if block:
+        yield block, ends
 
 
-def _finish_index(index: BinaryIO, sequences: int, code: int) -> int:
-    """Adds the offsets, the documents and the header to an index that has the lengths. Returns the number of tokens.
-
-    It reads the lengths back a block at a time, so that memory does not grow with their number.
-    """
-    token_bytes = np.dtype(_DTYPES[code]).itemsize
-    tokens = 0
-    for first in range(0, sequences, _INDEX_BLOCK):
-        count = min(_INDEX_BLOCK, sequences - first)
-        lengths = _read_array(index, _HEADER.size + _LENGTH_BYTES * first, "<i4", count).astype("<i8")
-        starts = tokens + np.cumsum(lengths) - lengths
-        index.seek(0, os.SEEK_END)
-        index.write((starts * token_bytes).data)
-        tokens += int(lengths.sum())
-    boundaries = sequences + 1  # Each sequence is a document.
-    for first in range(0, boundaries, _INDEX_BLOCK):
-        index.write(np.arange(first, min(first + _INDEX_BLOCK, boundaries), dtype="<i8").data)
-    index.seek(0)
-    index.write(_HEADER.pack(_MAGIC, 1, code, sequences, boundaries))
-    return tokens
+def _write_index(index: BinaryIO, sequences: Catalog, code: int) -> None:
+    boundaries = len(sequences) + 1  # Each sequence is a document.
+    index.write(_HEADER.pack(_MAGIC, 1, code, len(sequences), boundaries))
+    index.write(sequences.lengths.astype("<i4").data)
+    index.write((sequences.starts * np.dtype(_DTYPES[code]).itemsize).astype("<i8", copy=False).data)
+    index.write(np.arange(boundaries, dtype="<i8").data)
 
 
 def _read_index(path: Path) -> tuple[np.dtype, int, int, int]:

@@ -1,31 +1,44 @@
 """The order in which a run draws its samples, which may go on from where earlier runs stopped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxmuon.data.sources import Cut, Source
+from jaxmuon.data.catalog import Catalog
+from jaxmuon.data.sources import Cut
 
-__all__ = ["Reading", "read_before", "samples_drawn", "shuffle_seed"]
+__all__ = ["Reading", "all_readings", "read_before", "samples_drawn", "shuffle_seed"]
 
 
 class Reading(NamedTuple):
-    """The first `drawn` samples of a source, so cut and so shuffled. It may span many epochs."""
+    """The first `drawn` samples of a source, so cut and so shuffled. It may span many epochs.
+
+    Attributes:
+        cut: What was trained on.
+        seed: Of the shuffles.
+        drawn: The number of samples.
+        held_out: The documents that were scored instead.
+        share: The `data.held_out` that chose those.
+        joined: The readings of further sources, whose documents this one took in as it began.
+    """
 
     cut: Cut
     seed: int
     drawn: int
+    held_out: Catalog = Catalog.joined([])
+    share: float = 0
+    joined: Sequence[Sequence[Any]] = ()
 
-    def to_json(self) -> dict[str, int]:
-        cut = {name: size for name, size in self.cut._asdict().items() if size is not None}
-        return cut | {"seed": self.seed, "drawn": self.drawn}
 
-    @classmethod
-    def from_json(cls, stored: dict[str, int]) -> "Reading":
-        return cls(Cut(stored["seq_len"], stored["samples"], stored.get("chats")), stored["seed"], stored["drawn"])
+def all_readings(readings: Iterable[Reading]) -> Iterator[Reading]:
+    """With those that they joined."""
+    for reading in readings:
+        yield reading
+        for other in reading.joined:
+            yield from all_readings(other)
 
 
 def shuffle_seed(seed: int, source: int) -> int:
@@ -43,12 +56,13 @@ def sample_order(samples: int, seed: int, overlap: Int[np.ndarray, " samples"] |
         return epochs
     shuffled = np.random.RandomState(seed).permutation(samples)  # NumPy has frozen this generator.
     first_pass = shuffled[np.argsort(overlap[shuffled], kind="stable")]
-    return epochs.map_with_index(lambda index, place: int(first_pass[index]) if index < samples else place)
+    return epochs.map_with_index(lambda index, sample: int(first_pass[index]) if index < samples else sample)
 
 
-def read_before(source: Source, earlier: Sequence[Reading]) -> Int[np.ndarray, " samples"] | None:
-    """How many tokens of each sample these readings, oldest first, took in the epoch under way. None if none did."""
-    return _overlap(source, _unfinished_epoch(source, earlier))
+def read_before(readings: Sequence[Reading]) -> Int[np.ndarray, " samples"] | None:
+    """For the last of these readings, how many tokens of each sample the others took in the epoch under way."""
+    *earlier, last = readings
+    return _overlap(last.cut, _unfinished_epoch(earlier) + _joined_epochs(last))
 
 
 def samples_drawn(weights: Sequence[float], total: int) -> list[int]:
@@ -59,30 +73,35 @@ def samples_drawn(weights: Sequence[float], total: int) -> list[int]:
 
     mixed: Any = grain.MapDataset.mix([*map(counting, range(len(weights)))], weights)
     counts: dict[int, int] = {}
-    for place in reversed(range(total)):  # A source's latest sample says how many it has given.
-        counts.setdefault(*mixed[place])
+    for index in reversed(range(total)):  # A source's latest sample says how many it has given.
+        counts.setdefault(*mixed[index])
         if sum(counts.values()) == total:
             break
     return [counts.get(n, 0) for n in range(len(weights))]
 
 
 _Read = list[tuple[Cut, Bool[np.ndarray, " _samples"]]]
-"""Cuts of one source, and which samples of each were read."""
+"""Cuts, and which samples of each were read."""
 
 
-def _unfinished_epoch(source: Source, readings: Sequence[Reading]) -> _Read:
+def _unfinished_epoch(readings: Sequence[Reading]) -> _Read:
     read: _Read = []
-    for cut, seed, drawn in readings:
-        if drawn >= cut.samples:  # It finished the epoch that it came into.
-            read = []
-        order = sample_order(cut.samples, seed, _overlap(source.cut_as(cut), read) if read else None)
-        if drawn % cut.samples:
-            read.append((cut, _drawn_in_last_epoch(order, cut.samples, drawn)))
+    for reading in readings:
+        samples = reading.cut.samples
+        finishes_epoch = reading.drawn >= samples
+        read = [] if finishes_epoch else read + _joined_epochs(reading)
+        if reading.drawn % samples:
+            order = sample_order(samples, reading.seed, _overlap(reading.cut, read))
+            read.append((reading.cut, _drawn_in_last_epoch(order, samples, reading.drawn)))
     return read
 
 
-def _overlap(source: Source, read: _Read) -> Int[np.ndarray, " samples"] | None:
-    return np.sum([source.overlap(cut, was_read) for cut, was_read in read], axis=0) if read else None
+def _joined_epochs(reading: Reading) -> _Read:
+    return [read for other in reading.joined for read in _unfinished_epoch(other)]
+
+
+def _overlap(cut: Cut, read: _Read) -> Int[np.ndarray, " samples"] | None:
+    return np.sum([cut.overlap(earlier, was_read) for earlier, was_read in read], axis=0) if read else None
 
 
 def _drawn_in_last_epoch(order: Any, samples: int, drawn: int) -> Bool[np.ndarray, " samples"]:

@@ -14,7 +14,7 @@ from jaxmuon.data.kinds import FileKind
 from jaxmuon.data.megatron import write_pair
 from jaxmuon.data.progress import reading_with_progress
 from jaxmuon.data.records import TextField
-from jaxmuon.data.tokenizer import Ids, Tokenizer
+from jaxmuon.data.tokenizer import Ids, Tokenizer, identify
 
 _BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
 _FRAGMENT_COST = 64  # In characters, so that a batch of tiny documents is bounded too.
@@ -28,15 +28,17 @@ class Counts(NamedTuple):
     nulls: int
 
 
-def prepare(files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, text_key: str) -> Counts:
-    """Writes `PREFIX.bin` and `PREFIX.idx`."""
+def prepare(
+    files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, text_key: str, *, trusts_quotes: bool = False
+) -> Counts:
+    """Writes `PREFIX.bin`, `PREFIX.idx` and their record. `trusts_quotes` is as in `TextField`."""
     for path, kind in files.items():
         if kind == "tokens":
             raise ValueError(f"{path} holds tokens already. Name text files alone.")
-    field = TextField(text_key)
+    field = TextField(text_key, trusts_quotes)
     with reading_with_progress(files, functools.partial(read_fragments, field=field)) as fragments:
-        encoded = encode_in_background(fragments, tokenizer)
-        documents, tokens = write_pair(prefix, _with_special_tokens(encoded, tokenizer), tokenizer.size)
+        runs = _with_special_tokens(encode_in_background(fragments, tokenizer), tokenizer)
+        documents, tokens = write_pair(prefix, runs, tokenizer.size, identify(tokenizer))
     return Counts(documents, tokens, field.nulls)
 
 

@@ -19,15 +19,20 @@ _NOT_SPACE = re.compile(r"[^ \t\n]")
 
 @dataclasses.dataclass
 class TextField:
-    """The field or column that has each record's text, and how many records have had a null there."""
+    """The field or column that has each record's text, and how many records have had a null there.
+
+    Unless it `trusts_quotes`, a quoted cell is refused if its lines could also be rows of their own.
+    """
 
     key: str
+    trusts_quotes: bool = False
     nulls: int = 0
 
     def position(self, names: Sequence[str], where: str) -> int:
         if self.key not in names:
             shown = [name[:40] for name in names[:10]]
-            chats = " For chats, set data.format=chat." if "messages" in names else ""
+            is_chat = {"messages", "conversations", "completion", "instruction"}.intersection(names)
+            chats = " For chats, set data.format=chat." if is_chat else ""
             raise ValueError(
                 f"{where} has no {self.key!r}, but {shown}.{chats} Name the text with data.text_key, or --text-key."
             )
@@ -90,7 +95,7 @@ def json_records(path: Path, file: io.TextIOWrapper, decoder: json.JSONDecoder) 
 
 def csv_texts(path: Path, file: io.TextIOWrapper, field: TextField, delimiters: str) -> Iterator[str]:
     """Reads the rows under a header. Of `delimiters`, the one that sets the text's column apart there is used."""
-    rows = _rows(path, _lines(path, file), field.key, delimiters)
+    rows = _rows(path, _lines(path, file), field, delimiters)
     where, header = next(((where, cells) for where, cells in rows if not _is_blank(cells)), ("", []))
     if not header:
         return
@@ -105,6 +110,12 @@ def csv_texts(path: Path, file: io.TextIOWrapper, field: TextField, delimiters: 
             )
         elif cells != header or len(header) == 1:  # Files that were joined end to end repeat it.
             yield field.text(cells[column] or None, where)
+
+
+def has_column(path: Path, file: io.TextIOWrapper, key: str, delimiters: str) -> bool:
+    rows = _rows(path, _lines(path, file), TextField(key), delimiters)
+    header = next((cells for _, cells in rows if not _is_blank(cells)), [])
+    return key in (name.strip() for name in header)
 
 
 def _lines(path: Path, file: io.TextIOWrapper, number: int = 1, start: str = "") -> Iterator[str]:
@@ -209,15 +220,33 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
-def _rows(path: Path, lines: Iterator[str], key: str, delimiters: str) -> Iterator[tuple[str, list[str]]]:
+def _check_quotes(lines: Sequence[str], columns: int, delimiter: str, where: str) -> None:
+    """Many a TSV has no quoting. A text that starts with a quote would then run on to the next that ends in one."""
+    widths = [line.count(delimiter) + 1 for line in lines if not line.isspace()]
+    if set(widths) == {columns} and (columns > 1 or delimiter == "\t"):
+        raise ValueError(
+            f"{where} opens a double quote that closes {len(lines) - 1} lines later, but each of those lines could be "
+            "a row too. Save the table as JSON Lines or Parquet, or if the quote is part of the text, put its cell in "
+            "double quotes and double those inside."
+        )
+
+
+def _rows(path: Path, lines: Iterator[str], field: TextField, delimiters: str) -> Iterator[tuple[str, list[str]]]:
     """Each row's cells, after where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # It is the whole process's, and 128 Ki by default.
     blank_lines = 0
     while (header := next(lines, "")) and (_EXCEL_HINT.fullmatch(header) or not header.strip(f" \n{delimiters}")):
         blank_lines += 1
-    delimiter = _delimiter(header, key, delimiters)
+    delimiter = _delimiter(header, field.key, delimiters)
+    row_lines = []
+
+    def noting_lines() -> Iterator[str]:
+        for line in itertools.chain(itertools.repeat("\n", blank_lines), [header], lines):
+            row_lines.append(line)
+            yield line
+
     reader = csv.reader(
-        itertools.chain(itertools.repeat("\n", blank_lines), [header], lines),
+        noting_lines(),
         delimiter=delimiter,
         skipinitialspace=f"{delimiter} " in header,  # A space that starts a text is otherwise part of it.
         strict=True,  # Or a quote that is never closed would swallow the rows after it.
@@ -225,6 +254,9 @@ def _rows(path: Path, lines: Iterator[str], key: str, delimiters: str) -> Iterat
     where = f"{path}, line 1"
     try:
         for cells in reader:
+            if len(row_lines) > 1 and not field.trusts_quotes:
+                _check_quotes(row_lines, header.count(delimiter) + 1, delimiter, where)
+            row_lines.clear()
             yield where, cells
             where = f"{path}, line {reader.line_num + 1}"
     except csv.Error as error:

@@ -1,7 +1,7 @@
 """The added tokens and the end-of-sequence token of a tokenizer, from wherever transformers finds them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenizers import AddedToken
@@ -9,10 +9,14 @@ from tokenizers import AddedToken
 SPEC, SETTINGS, SPECIALS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 ADDED, GENERATION, MODEL_CONFIG = "added_tokens.json", "generation_config.json", "config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as written.
+SPLITTING_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer")
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GPT2_CLASSES = ("GPT2Tokenizer", "GPT2TokenizerFast")
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _END_OF_TEXT = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _SENTENCEPIECE = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # What transformers' classes assume where the files are silent, by the start of the class's name or of the model type.
@@ -120,14 +124,23 @@ def self_contained(files: Files, spec: Mapping[str, Any]) -> dict[str, bytes]:
     return result
 
 
-def as_its_class_splits(files: Files, spec: Mapping[str, Any]) -> Mapping[str, Any]:
-    """transformers' GPT-2 class splits words in its own way, whatever `tokenizer.json` says, as SmolLM2's does."""
+def as_its_class_splits(files: Files, spec: Mapping[str, Any], classes: Collection[str]) -> Mapping[str, Any]:
+    """These `classes` of transformers split words in their own way, whatever `tokenizer.json` says."""
     settings = json_object(files, SETTINGS)
-    if settings.get("tokenizer_class") not in _GPT2_CLASSES:
-        return spec
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     prefix_space = bool(settings.get("add_prefix_space"))
-    splitter = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": True}
-    return {**spec, "normalizer": None, "pre_tokenizer": splitter}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": True}
+    if name not in classes:
+        return spec
+    if name == "GPT2Tokenizer":
+        return {**spec, "normalizer": None, "pre_tokenizer": byte_level}
+    if name == "Qwen2Tokenizer":
+        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+        splitter = {"type": "Sequence", "pretokenizers": [words, byte_level | {"use_regex": False}]}
+        return {**spec, "normalizer": {"type": "NFC"}, "pre_tokenizer": splitter}
+    if "ByteLevel" in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")]):  # It only borrows Llama's class.
+        return spec
+    return {**spec, "normalizer": None, "pre_tokenizer": _metaspace(settings)}
 
 
 def _metaspace(settings: Mapping[str, Any]) -> dict[str, Any]:

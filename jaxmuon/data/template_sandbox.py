@@ -1,14 +1,34 @@
-"""Compiles a chat template as transformers does. It is code from a stranger, so it runs in jinja2's sandbox."""
+"""Renders chat templates as transformers does. `template_process.py` runs this file as a program of its own.
 
+A template is code from a stranger. jinja2's sandbox keeps it from files and from Python's internals, and the system
+bounds this process's time and memory. It imports nothing of jaxmuon, so that it starts at once.
+"""
+
+import contextlib
 import datetime
+import functools
 import json
-from typing import Any, NoReturn
+import resource
+import signal
+import struct
+import sys
+from typing import Any, BinaryIO, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+
+HEADER = struct.Struct("<BQ")  # Of a request or an answer: its kind, and the bytes of UTF-8 that follow.
+RENDER, LIST_VARIABLES = range(2)
+DONE, FAILED, MISTAKEN, TOO_LARGE = range(4)
+
+# Each limit is so much for any chat, and so much more for each of its bytes.
+_SECONDS = 5, 1e-5
+_MEMORY = 2**29, 24
+_CHARACTERS = 2**22, 16
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -21,17 +41,55 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def compile_template(source: str, today: datetime.date) -> jinja2.Template:
+def send(pipe: BinaryIO, kind: int, text: str) -> None:
+    content = text.encode(errors="surrogatepass")
+    pipe.write(HEADER.pack(kind, len(content)))
+    pipe.write(content)
+    pipe.flush()
+
+
+def receive_text(pipe: BinaryIO, size: int) -> str:
+    return pipe.read(size).decode(errors="surrogatepass")
+
+
+def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+    while header := requests.read(HEADER.size):
+        kind, size = HEADER.unpack(header)
+        seconds, memory, characters = (base + rate * size for base, rate in (_SECONDS, _MEMORY, _CHARACTERS))
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process, even within a library's loop.
+        with contextlib.suppress(ValueError):  # The user's own limit is lower, or the system has none, as macOS.
+            resource.setrlimit(resource.RLIMIT_AS, (int(memory), hard_limit))
+        outcome, text = _answer(kind, **json.loads(receive_text(requests, size)))
+        if len(text) > characters:
+            outcome, text = TOO_LARGE, ""
+        send(answers, outcome, text)
+
+
+def _answer(kind: int, source: str, today: str, variables: dict[str, Any]) -> tuple[int, str]:
+    try:
+        template = _compile(source, today)
+        if kind == LIST_VARIABLES:
+            return DONE, " ".join(jinja2.meta.find_undeclared_variables(template.environment.parse(source)))
+        return DONE, template.render(variables)
+    except jinja2.TemplateSyntaxError as error:
+        return MISTAKEN, f"line {error.lineno}: {error.message}"
+    except MemoryError:
+        return TOO_LARGE, ""
+    except Exception as error:  # A template is a program, and may fail in any way.
+        return FAILED, " ".join(str(error)[:300].split()) or type(error).__name__
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str, today: str) -> jinja2.Template:
     """The clock stands at the start of `today`, so that the same messages always give the same text."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
-    functions = {"raise_exception": _raise_exception, "strftime_now": lambda format: today.strftime(format)}
-    try:
-        return sandbox.from_string(source, globals=functions)
-    except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"The chat template has a mistake in line {error.lineno}: {error.message}") from None
+    date = datetime.date.fromisoformat(today)
+    functions = {"raise_exception": _raise_exception, "strftime_now": lambda format: date.strftime(format)}
+    return sandbox.from_string(source, globals=functions)
 
 
 def _to_json(
@@ -43,3 +101,7 @@ def _to_json(
 
 def _raise_exception(message: Any) -> NoReturn:
     raise jinja2.TemplateError(str(message))
+
+
+if __name__ == "__main__":
+    _serve(sys.stdin.buffer, sys.stdout.buffer)

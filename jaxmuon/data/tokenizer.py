@@ -1,8 +1,9 @@
 """Text to tokens: UTF-8 bytes, or a Hugging Face `tokenizer.json`."""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ import tokenizers
 from jaxtyping import Integer
 
 from jaxmuon.data.documents import Fragment
+from jaxmuon.data.pair_record import TokenizerId
 from jaxmuon.data.special_tokens import (
     GENERIC_CLASS,
     SETTINGS,
     SPEC,
+    SPLITTING_CLASSES,
     added_tokens,
+    as_its_class_splits,
     eos_token,
     json_object,
     self_contained,
@@ -23,6 +27,7 @@ from jaxmuon.data.special_tokens import (
 from jaxmuon.data.tokenizer_files import locate_tokenizer, read_tokenizer_files
 
 BYTES = "bytes"
+_SAMPLE = "The Caf\u00e9's menu,\nin 2024: \u65e5\u672c (Japan)."  # Prepared pairs record its tokens.
 
 Ids = Integer[np.ndarray, " _length"]  # The underscore lets those of one call differ in length.
 
@@ -30,6 +35,7 @@ Ids = Integer[np.ndarray, " _length"]  # The underscore lets those of one call d
 class ByteTokenizer:
     """A document's tokens are its bytes, and nothing marks its start or its end."""
 
+    name = BYTES
     size = 256
     start = ()
     end = ()
@@ -51,6 +57,7 @@ class FileTokenizer:
     """A Hugging Face `tokenizer.json`, with the configs beside it.
 
     Attributes:
+        name: Where it came from.
         size: One more than its largest token.
         vocabulary: Lists the tokens by their spellings.
         start: The special tokens that it puts before a text.
@@ -59,8 +66,14 @@ class FileTokenizer:
     """
 
     def __init__(
-        self, files: dict[str, bytes], spec: Mapping[str, Any], added: Sequence[tokenizers.AddedToken], eos: str | None
+        self,
+        name: str,
+        files: dict[str, bytes],
+        spec: Mapping[str, Any],
+        added: Sequence[tokenizers.AddedToken],
+        eos: str | None,
     ) -> None:
+        self.name = name
         self.files = files
         core: Any = tokenizers.Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
         core.add_tokens(list(added))
@@ -115,28 +128,41 @@ def describe_ending(tokenizer: Tokenizer) -> str:
 
 
 def first_difference(one: Tokenizer, other: Tokenizer) -> int | None:
-    """The lowest token that the two spell differently. Added ones do not count: a model's releases rename those."""
-
-    def spellings(tokenizer: Tokenizer) -> dict[int, str]:
-        spec = json_object(tokenizer.files, SPEC)
-        vocab, added = spec["model"]["vocab"], {token["id"] for token in spec.get("added_tokens") or []}
-        pairs = vocab.items() if isinstance(vocab, dict) else ((text, n) for n, (text, _) in enumerate(vocab))
-        return {token: text for text, token in pairs if token not in added}
-
-    ours, theirs = spellings(one), spellings(other)
+    """The lowest token that the two spell differently."""
+    ours = _spellings(one)
+    theirs = _spellings(other)
     return min((token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]), default=None)
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
-    """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub, at `revision`."""
+def identify(tokenizer: Tokenizer) -> TokenizerId:
+    """Two tokenizers have the same digest if they spell their tokens alike, and split a sample of text alike."""
+    (sample,) = tokenizer.encode([Fragment("", _SAMPLE, is_last=True)])
+    meaning = json.dumps([sorted(_spellings(tokenizer).items()), sample.tolist()])
+    return TokenizerId(tokenizer.name, hashlib.sha256(meaning.encode()).hexdigest())
+
+
+def _spellings(tokenizer: Tokenizer) -> dict[int, str]:
+    """Without the added tokens, which a model's releases rename."""
+    spec = json_object(tokenizer.files, SPEC)
+    vocab = spec["model"]["vocab"]
+    added = {token["id"] for token in spec.get("added_tokens") or []}
+    pairs = vocab.items() if isinstance(vocab, dict) else ((text, n) for n, (text, _) in enumerate(vocab))
+    return {token: text for text, token in pairs if token not in added}
+
+
+def load_tokenizer(name: str, revision: str | None = None, classes: Collection[str] = SPLITTING_CLASSES) -> Tokenizer:
+    """`name` is `bytes`, a `tokenizer.json`, its folder, or a model on the Hugging Face hub, at `revision`.
+
+    One of transformers' `classes` splits words as it does there.
+    """
     if name == BYTES:
         return ByteTokenizer()
     path = locate_tokenizer(name, revision)
     files = read_tokenizer_files(path)
     with explaining_faults(path):
         files = self_contained(files, json_object(files, SPEC))
-        spec = json_object(files, SPEC)
-        return FileTokenizer(files, spec, added_tokens(files, spec), eos_token(files))
+        spec = as_its_class_splits(files, json_object(files, SPEC), classes)
+        return FileTokenizer(name, files, spec, added_tokens(files, spec), eos_token(files))
 
 
 @contextlib.contextmanager

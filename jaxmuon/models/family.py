@@ -18,6 +18,7 @@ from jaxmuon.models.axes import UNSHARDED, MeshAxes
 from jaxmuon.models.batch import Batch
 from jaxmuon.models.limits import Layers, Vocabulary
 from jaxmuon.models.settings import LossConfig, Settings
+from jaxmuon.models.tensors import Tensors
 
 __all__ = ["ModelConfig", "PipelineLayer", "abstract_model", "family_of", "is_from_model_code", "model_code"]
 
@@ -99,6 +100,8 @@ class ModelConfig(Settings):
 
     other_model_types: ClassVar[tuple[str, ...]] = ()
     """Further names under which `config.json` files give this architecture."""
+    keeps_documents_apart: ClassVar[bool] = False
+    """Whether its attention and positions follow `batch.documents`. Only then may several chats share a row."""
 
     model_type: str
     pretrained: Annotated[str, Field(min_length=1)] | None = None
@@ -132,6 +135,14 @@ class ModelConfig(Settings):
     def for_training(self, seq_len: int, loss: LossConfig) -> Self:
         """The config that the trainer builds. Raises `ValueError` if the model cannot be trained so."""
         return self
+
+    def as_trained(self, seq_len: int, loss: LossConfig) -> Self:
+        """The config that describes the weights once they have been trained so, for an export."""
+        return self
+
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model is made for, if it says."""
+        return getattr(self, "max_position_embeddings", None)
 
     def notes(self, loss: LossConfig) -> list[str]:
         """Lines that the trainer prints at the start, about settings that work but may not be what the user wants."""
@@ -190,6 +201,10 @@ class ModelConfig(Settings):
     def tensor_name(self, path: str) -> str:
         """A variable's name in safetensors files. With `{}` in it, each expert of a stack is a tensor of its own."""
         return path.replace("/", ".")
+
+    def tensor_views(self, stored: Tensors) -> Tensors:
+        """A folder's tensors under the names that `tensor_name` gives, if it may store them otherwise."""
+        return stored
 
     def for_tensors(self, has_tensor: Callable[[str], bool]) -> Self:
         """The config without any optional part that a folder lacks."""

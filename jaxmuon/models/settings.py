@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat
 
 __all__ = ["LossConfig", "Settings"]
 
+MtpInput = Literal["before_norm", "after_norm"]
+
 
 class Settings(pydantic.BaseModel):
     """Frozen settings that refuse unknown keys, and `true` or `"3"` for a number."""
@@ -19,7 +21,7 @@ class LossConfig(Settings):
 
     mtp_weight: NonNegativeFloat = 0.3
     mtp_depths: Annotated[int, Field(ge=1, le=16)] = 1
-    mtp_input: Literal["before_norm", "after_norm"] = "before_norm"
+    mtp_input: MtpInput = "before_norm"
     balance_weight: NonNegativeFloat = 1e-4
     indexer_weight: NonNegativeFloat = 1.0
     expert_bias_rate: NonNegativeFloat = 1e-3

@@ -1,18 +1,20 @@
 """A run's folder: what is where, and who may write it."""
 
 import contextlib
+import hashlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import filelock
+import numpy as np
 
-from jaxmuon.data import refuse_url
+from jaxmuon.data import DAMAGED_ARCHIVE, Catalog, refuse_url
+from jaxmuon.io.writing import write_atomic, writing
 from jaxmuon.training.config.saved import CONFIG_NAME, checkpoint_manifests, is_saved_config, save_config
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.writing import writing
 
 
 class RunFolder:
@@ -23,6 +25,7 @@ class RunFolder:
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
         self.tokenizer, self.model_files = path / "tokenizer", path / "pretrained-files"
         self.tokens = path / "cache" / "tokens"
+        self.documents = path / "documents"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -48,12 +51,55 @@ class RunFolder:
             save_config(config, partial)
 
     def keep_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
-        """Makes `tokenizer` or `model_files` hold just these, by their paths inside it."""
+        """Makes `tokenizer` or `model_files` hold just these, by their paths inside it, and notes their checksums."""
+        _checksums_of(folder).unlink(missing_ok=True)
         for name in files_in(folder).keys() - files.keys():
             (folder / name).unlink()
         for name, content in files.items():
             with self._replacing(folder / name) as partial:
                 partial.write_bytes(content)
+        if files:
+            with self._replacing(_checksums_of(folder)) as partial:
+                partial.write_bytes(b"".join(_checksum_lines(folder, files)))
+
+    def kept_files(self, folder: Path) -> dict[str, bytes]:
+        """Those of `keep_files`, unless they have changed. A user may fill a folder that the run left empty."""
+        files = {name: path.read_bytes() for name, path in files_in(folder).items()}
+        checksums = _checksums_of(folder)
+        if checksums.exists():
+            differing = set(checksums.read_bytes().splitlines(keepends=True)) ^ set(_checksum_lines(folder, files))
+            if differing:
+                name = os.fsdecode(min(differing).partition(b"  ")[2].strip())
+                raise ValueError(
+                    f"{self.path / name} is not as the run left it, so its {folder.name} may be wrong. Restore it, or "
+                    f"if the change is meant, delete {checksums}."
+                )
+        return files
+
+    def tokenizer_copy(self) -> Path | None:
+        """Its folder, if the run has one, and it is unchanged."""
+        return self.tokenizer if self.kept_files(self.tokenizer) else None
+
+    def keep_catalogs(self, catalogs: Iterable[Catalog]) -> None:
+        """Makes `documents` hold just these, so that a branch knows what was read even once the data is gone."""
+        wanted = {self.documents / f"{catalog.digest}.npz": catalog for catalog in catalogs}
+        for path in set(self.documents.glob("[0-9a-f]" * 64 + ".npz")) - wanted.keys():
+            path.unlink()
+        for path, catalog in wanted.items():
+            if not path.exists():
+                with write_atomic(path) as file:
+                    np.savez(file, hashes=catalog.hashes, lengths=catalog.lengths)
+
+    def read_catalog(self, digest: str) -> Catalog:
+        path = self.documents / f"{digest}.npz"
+        with contextlib.suppress(FileNotFoundError, *DAMAGED_ARCHIVE), path.open("rb") as file, np.load(file) as stored:
+            catalog = Catalog(stored["hashes"], stored["lengths"])
+            if catalog.digest == digest:
+                return catalog
+        raise ValueError(
+            f"{path} is missing or damaged, and says what the run has trained on. Copy it from the run's first folder "
+            "or its parent's. A run that is no branch writes a missing one again when its command is repeated."
+        )
 
     def set_metrics_aside(self) -> Path:
         names = (self.path / f"metrics.{number}.jsonl" for number in itertools.count(1))
@@ -89,6 +135,17 @@ class RunFolder:
                 raise ValueError(
                     f"output_dir holds {path}, which the run would overwrite. Move it, or change output_dir."
                 )
+
+
+def _checksums_of(folder: Path) -> Path:
+    return folder.with_suffix(".sha256")
+
+
+def _checksum_lines(folder: Path, files: Mapping[str, bytes]) -> list[bytes]:
+    """As `sha256sum` writes them, in the run's folder."""
+    return [
+        os.fsencode(f"{hashlib.sha256(x).hexdigest()}  {folder.name}/{name}\n") for name, x in sorted(files.items())
+    ]
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -18,10 +18,9 @@ def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) 
     log.info(f"Model    {name}, {trainer.model.parameter_count:,} parameters, {config.dtype}, {config.optimizer.name}")
     for note in config.model.notes(config.loss):
         log.warning(f"Note     {note}")
-    if config.data.has_documents and not type(config.model).__module__.startswith("jaxmuon."):
-        log.warning("Note     Rows are packed, so the model's own attention must keep to batch.documents.")
-    if (positions := config.model.model_dump().get("max_position_embeddings")) and positions < config.data.seq_len:
-        log.warning(f"Note     data.seq_len is beyond model.max_position_embeddings, so exports will say {positions}.")
+    positions = config.model.max_positions()
+    if positions and positions < config.data.seq_len:
+        log.warning(f"Note     data.seq_len is beyond the model's {positions} positions, so exports will have more.")
     mesh = " ".join(config.mesh.as_overrides())
     log.info(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
     for description in data.descriptions:
@@ -38,7 +37,10 @@ def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) 
     if parent := start.parent:
         log.info(f"Branch   from step {parent.saved.step} of {parent.folder.path}. {_schedule(trainer, start)}")
     for key, (before, now) in start.changes(config).items():
-        log.info(f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}")
+        if key != "kernels" or None not in (before, now):  # A mapping has lines of its own.
+            log.info(
+                f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}"
+            )
     if start.saved and start.saved.manifest.ruined:
         log.warning(ruined(start.done))
     log.info(f"{f'Resuming from step {start.done}' if start.done else 'Starting'} in {folder.path}. Compiling...")

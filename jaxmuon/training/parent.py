@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxmuon.data import Tokenizer, first_difference, load_tokenizer, refuse_url
@@ -12,8 +11,7 @@ from jaxmuon.training.checkpoint.manifest import changed_settings
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.config.saved import run_and_step
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.data_sources import find_sources
-from jaxmuon.training.folder import RunFolder, files_in
+from jaxmuon.training.folder import RunFolder
 
 # These change no weight's shape or meaning, or are changed on purpose for a longer context.
 _FREE_MODEL_KEYS = (
@@ -53,17 +51,9 @@ class Parent(NamedTuple):
         manifest = self.saved.manifest
         return manifest.inherited.schedule_start if is_under_way and shapes[0] == shapes[1] else manifest.updates
 
-    def files(self) -> set[Path]:
-        """Those of its sources, or none if they have moved."""
-        with contextlib.suppress(ValueError, OSError):
-            return {
-                path.resolve() for x in find_sources(self.config.data, self.saved.manifest) for path in x.files.files
-            }
-        return set()
-
     def check_tokenizer(self, tokenizer: Tokenizer, branch: Config) -> None:
         """A branch's may have another chat template or other added tokens, and must otherwise be the parent's."""
-        if not files_in(self.folder.tokenizer):
+        if not self.folder.tokenizer_copy():
             if not (branch.data.tokenizer or branch.model.pretrained):
                 raise ValueError("init_from's run had ready-made tokens. Name their tokenizer with data.tokenizer.")
             return
@@ -91,11 +81,6 @@ def held_parent(name: str, config: Config) -> Iterator[Parent]:
     """Raises `ValueError` unless the run that `config` describes can start from it."""
     path, step = run_and_step(name)
     folder = RunFolder(path)
-    if not folder.checkpoints.is_dir():
-        raise ValueError(
-            f"init_from is {name}, which is neither a run's folder nor one of its checkpoints. To start from a Hugging "
-            "Face model, set model.pretrained."
-        )
     with held_checkpoint(folder, step) as saved:
         _check_can_branch(saved, config)
         yield Parent(folder, saved, saved.manifest.stored_config())
@@ -112,5 +97,10 @@ def _check_can_branch(saved: SavedStep, config: Config) -> None:
             )
         if key == "model.pretrained" and now:
             raise ValueError(f"model.pretrained is {now}, but the weights come from init_from. Leave one of them out.")
+        if key == "model.vocab_size" and now > before:
+            raise ValueError(
+                f"model.vocab_size is {now}, but the checkpoint of init_from has {before}. To grow the vocabulary, "
+                "export that run and set model.pretrained."
+            )
         if key.startswith("model.") and key != "model.pretrained" and not key.startswith(_FREE_MODEL_KEYS):
             raise ValueError(f"{key} is {now}, but the checkpoint of init_from has {before}. Set {key} to {before}.")

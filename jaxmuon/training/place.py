@@ -1,14 +1,17 @@
 """A run's place in its sources, which a branch takes over so that no sample repeats within an epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxmuon.data import Reading, Source, TextSource, samples_drawn, shuffle_seed, split_samples
-from jaxmuon.training.checkpoint.manifest import Origin
-from jaxmuon.training.parent import Parent
+import numpy as np
+
+from jaxmuon.data import Catalog, Cut, Reading, all_readings, samples_drawn
+from jaxmuon.data.holding_out import History
 
 Record = dict[str, Any]
-"""A source as a checkpoint stores it: its `sha256`, and its `share` or its readings as `read`."""
+"""A source as a checkpoint stores it. docs/checkpoints.md has the keys."""
+
+_SMALLEST_OVERLAP = 0.1  # Of the smaller of two sources. Less is a few stray copies, and not worth following.
 
 
 class Place(NamedTuple):
@@ -17,80 +20,97 @@ class Place(NamedTuple):
     Attributes:
         readings: For each source, what earlier runs read of it, oldest first. This run goes on with the last.
         mixed: The samples that they drew from this very mix.
-        set_aside: Sources that they read and this run does not, in case a later one does.
+        set_aside: The readings of sources that this run does not have, in case a later one does.
+        unknown: Sources that an earlier release read, and whose documents are no longer to be found.
     """
 
     readings: list[list[Reading]]
     mixed: int = 0
-    set_aside: Sequence[Record] = ()
+    set_aside: Sequence[list[Reading]] = ()
+    unknown: Sequence[Record] = ()
 
-    def after(self, weights: Sequence[float], samples: int) -> list[list[dict[str, int]]]:
+    @property
+    def history(self) -> History:
+        earlier = [reading for reading in self._all_readings() if reading.drawn]
+        trained = [reading.cut.catalog for reading in earlier]
+        return History(trained, [x.held_out for x in earlier], frozenset(x.share for x in earlier))
+
+    @property
+    def catalogs(self) -> list[Catalog]:
+        """All that the readings name."""
+        return [catalog for reading in self._all_readings() for catalog in (reading.cut.catalog, reading.held_out)]
+
+    @property
+    def set_aside_records(self) -> list[Record]:
+        return [*({"read": list(map(_to_json, readings))} for readings in self.set_aside), *self.unknown]
+
+    def after(self, weights: Sequence[float], samples: int) -> list[list[Record]]:
         """Each source's readings as JSON, once the run has drawn so many samples."""
         before, now = (samples_drawn(weights, total) for total in (self.mixed, self.mixed + samples))
         return [
-            [reading.to_json() for reading in (*earlier, last._replace(drawn=last.drawn + now[n] - before[n]))]
+            list(map(_to_json, (*earlier, last._replace(drawn=last.drawn + now[n] - before[n]))))
             for n, (*earlier, last) in enumerate(self.readings)
         ]
-
-    def never_trained(self, number: int, held_out: Source) -> Source:
-        """Another cut puts the boundary elsewhere, and what an earlier run trained on is no test."""
-        for reading in self.readings[number][:-1]:
-            held_out = held_out.after(reading.cut)
-        return held_out
 
     def epochs(self, number: int) -> float:
         """How much of a source earlier runs have read."""
         return sum(reading.drawn / reading.cut.samples for reading in self.readings[number])
 
-
-def first_place(sources: Sequence[Source], seed: int) -> Place:
-    return Place([[Reading(source.cut, shuffle_seed(seed, n), 0)] for n, source in enumerate(sources)])
-
-
-def stored_place(origin: Origin) -> Place:
-    """Where a branch that now resumes began."""
-    return Place([_readings(record) for record in origin.data], origin.mixed, origin.set_aside)
+    def _all_readings(self) -> Iterator[Reading]:
+        return all_readings(reading for own in (*self.readings, *self.set_aside) for reading in own)
 
 
-def inherited_place(parent: Parent, sources: Sequence[Source], identity: list[Record], seed: int) -> Place:
-    """A source is known by its digest. Its last reading goes on if the cut and the seed are the same."""
-    unclaimed, readings = _parents_records(parent, sources, identity), []
-    for own, (fresh,) in zip(identity, first_place(sources, seed).readings, strict=True):
-        record = next((record for record in unclaimed if record["sha256"] == own["sha256"]), None)
-        if record:
-            unclaimed.remove(record)
-        earlier = _readings(record) if record else []
-        goes_on = earlier and earlier[-1].cut == fresh.cut and seed == parent.config.seed
-        readings.append(earlier if goes_on else [*earlier, fresh])
-    return Place(readings, _mixed_before(parent, sources, identity, readings), unclaimed)
+def inherited_place(parents: Place, fresh: Sequence[Reading], *, is_same_seed: bool, is_same_mix: bool) -> Place:
+    """Where a branch begins, whose sources would on their own be read as `fresh`. `parents` is where its parent ended.
+
+    A source is known by its documents. Its last reading goes on if the cut and the seed are the same.
+    """
+    earlier = [*parents.readings, *parents.set_aside]
+    claimed = set()
+    readings = []
+    for number, own in enumerate(fresh):
+        alike = [n for n, other in enumerate(earlier) if n not in claimed and other[-1].cut.is_like(own.cut)]
+        if alike and is_same_seed:
+            claimed.add(alike[0])
+            readings.append(earlier[alike[0]])
+            is_same_mix &= alike[0] == number
+            continue
+        related = alike[:1] or _related(own.cut.catalog, earlier)
+        claimed.update(related)
+        first, *others = [earlier[n] for n in related] or [[]]
+        readings.append([*first, own._replace(joined=others)])
+        is_same_mix = False
+    set_aside = [other for n, other in enumerate(earlier) if n not in claimed]
+    return Place(readings, parents.mixed if is_same_mix else 0, set_aside, parents.unknown)
 
 
-def _mixed_before(
-    parent: Parent, sources: Sequence[Source], identity: list[Record], readings: list[list[Reading]]
-) -> int:
-    """The sources go on taking turns as they did, if they, their shares and their readings are all the parent's."""
-    if identity != [{"sha256": x["sha256"], "share": x["share"]} for x in parent.saved.manifest.data]:
-        return 0
-    mixed = parent.saved.manifest.inherited.mixed + parent.samples_read
-    turns = samples_drawn([source.weight for source in sources], mixed)
-    return mixed if all(own[-1].drawn >= count for own, count in zip(readings, turns, strict=True)) else 0
+def _related(catalog: Catalog, earlier: Sequence[list[Reading]]) -> list[int]:
+    """The earlier sources that had a fair part of these documents, the one with the most first."""
+    shared = {}
+    for n, readings in enumerate(earlier):
+        for other in {x.cut.catalog.digest: x.cut.catalog for x in all_readings(readings)}.values():
+            tokens = np.minimum(catalog.lengths, other.longest(catalog.hashes)).sum()
+            if tokens >= _SMALLEST_OVERLAP * min(catalog.tokens, other.tokens):
+                shared[n] = max(tokens, shared.get(n, 0))
+    return sorted(shared, key=shared.__getitem__, reverse=True)
 
 
-def _readings(record: Record) -> list[Reading]:
-    return [Reading.from_json(stored) for stored in record["read"]]
+def from_json(stored: Record, catalog_named: Callable[[str], Catalog]) -> Reading:
+    cut = Cut(catalog_named(stored["documents"]), stored["seq_len"], stored["packing"])
+    joined = [[from_json(reading, catalog_named) for reading in other] for other in stored["joined"]]
+    return Reading(cut, stored["seed"], stored["drawn"], catalog_named(stored["held_out"]), stored["share"], joined)
 
 
-def _parents_records(parent: Parent, sources: Sequence[Source], identity: list[Record]) -> list[Record]:
-    manifest = parent.saved.manifest
-    if manifest.format_version > 1:
-        return [{"sha256": x["sha256"], "read": x["read"]} for x in (*manifest.data, *manifest.inherited.set_aside)]
-    # Version 1 has no readings, but its config gives them for any source whose length is known.
-    data, records = parent.config.data, []
-    corpora = {x["sha256"]: own.corpus for x, own in zip(identity, sources, strict=True) if isinstance(own, TextSource)}
-    counts = samples_drawn([*data.path.values()] if isinstance(data.path, dict) else [1], parent.samples_read)
-    for n, (record, drawn) in enumerate(zip(manifest.data, counts, strict=True)):
-        if (corpus := corpora.get(record["sha256"])) is not None:
-            training, _ = split_samples(corpus, data.seq_len, data.held_out)
-            reading = Reading(training.cut, shuffle_seed(parent.config.seed, n), drawn)
-            records.append({"sha256": record["sha256"], "read": [reading.to_json()]})
-    return records
+def _to_json(reading: Reading) -> Record:
+    cut = reading.cut
+    return {
+        "documents": cut.catalog.digest,
+        "seq_len": cut.seq_len,
+        "packing": cut.packing,
+        "samples": cut.samples,
+        "seed": reading.seed,
+        "drawn": reading.drawn,
+        "held_out": reading.held_out.digest,
+        "share": reading.share,
+        "joined": [list(map(_to_json, other)) for other in reading.joined],
+    }

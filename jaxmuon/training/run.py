@@ -18,13 +18,15 @@ from jaxmuon.training.agreement import (
     failing_together,
     main_process_first,
 )
-from jaxmuon.training.checkpoint.manifest import KernelChoice, check_data, check_steps
+from jaxmuon.training.checkpoint.manifest import KernelChoice, check_steps
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.save import Saver
 from jaxmuon.training.checkpoint.storage import remove_unfinished, saved_steps
 from jaxmuon.training.config.files import ConfigSource, load_config, outline_config
 from jaxmuon.training.config.settings import Config
+from jaxmuon.training.data_sources import check_has_path
 from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.extending import check_nothing_is_asked, check_rate_does_not_jump
 from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.health import diverged, has_overflowed, latest_good, ruined, setback
 from jaxmuon.training.introduction import introduce
@@ -35,6 +37,7 @@ from jaxmuon.training.program_cache import caching_programs
 from jaxmuon.training.reporting.log import StepCallback, log, logging_to_console, timing_compilation
 from jaxmuon.training.reporting.records import profiling, report_steps
 from jaxmuon.training.running import RunningSteps
+from jaxmuon.training.schedules import updates_before_decay
 from jaxmuon.training.signals import GuardedCallback, deferred_signals
 from jaxmuon.training.start import Start, restore_sound
 from jaxmuon.training.state import TrainState
@@ -100,6 +103,7 @@ def open_run(config: Config, processes: int | None = 1) -> Iterator["Run"]:
 
 class Run:
     def __init__(self, config: Config, mesh: jax.sharding.Mesh, folder: RunFolder, start: Start) -> None:
+        check_has_path(config.data)
         asked, config = config, for_devices(config, mesh.size)
         # The run's config.yaml keeps `mesh.data=auto`, so that it resumes on any number of devices.
         self._to_record = asked if asked.mesh.data == "auto" else config
@@ -111,6 +115,10 @@ class Run:
         self._config = config.with_steps(self._steps)
         with failing_together():
             check_steps(start.done, self._steps, config.budget, folder.path)
+            if start.saved and start.done == self._steps:
+                check_nothing_is_asked(start.saved, self._config, folder.path)
+            elif start.saved:
+                check_rate_does_not_jump(start.saved, self._config, folder)
             self._trainer = start.open_trainer(self._config, mesh)
         with main_process_first(folder.path):  # Where hosts share the hub's cache, it downloads for all.
             start.open_pretrained(self._config)
@@ -126,9 +134,6 @@ class Run:
         with main_process_first(self._folder.path):  # It tokenises for all.
             data = Dataset(config, self._folder, resumed, self._start.parent)
         check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
-        if resumed:
-            with failing_together():
-                check_data(resumed, data.identity, self._folder.path)
         return data
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
@@ -163,13 +168,16 @@ class Run:
             log.warning(warning)
         if is_main_process():
             remove_unfinished(self._folder.checkpoints)
+            self._folder.keep_catalogs(self._data.place.catalogs)
         log.info(f"{self._folder.path} has already done its {saved.step} steps.")
-        log.info(f"Raise {self._to_record.budget} to go on, or set output_dir to a new folder to start again.")
+        log.info("Set output_dir to a new folder to start again, and with init_from to go on from this one.")
 
     def _prepare_folder(self) -> None:
         folder, tokenizer = self._folder, self._data.tokenizer
         folder.describe_run(self._to_record)
-        folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
+        folder.keep_catalogs(self._data.place.catalogs)
+        if tokenizer or not self._start.saved:  # A user may have given a run of ready-made tokens its tokenizer.
+            folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
         if not self._start.saved:
             folder.keep_files(folder.model_files, self._start.model_files)
             if folder.metrics.exists():
@@ -188,6 +196,7 @@ class Run:
         with timing_compilation():
             train_step, state = self._start.compile_and_load(self._trainer)
         first_metrics = self._assess_start(state)
+        last_stable_step = self._last_stable_step()
         with (
             deferred_signals(on_step) as pending_signal,
             contextlib.closing(self._open_saver(choice)) as saver,
@@ -202,7 +211,7 @@ class Run:
                     profiler.enter_context(profiling(self._folder.tensorboard))
                 state = steps.start(step, train_step, state, self._trainer.place(rows))
                 is_last, stop = step == total, pending_signal()
-                is_milestone = is_milestone or config.checkpoint.is_milestone(step)
+                is_milestone = is_milestone or config.checkpoint.is_milestone(step) or step == last_stable_step
                 is_due = is_due or is_milestone or step % config.checkpoint.every == 0
                 evaluates = bool(self._validation) and (is_last or step % config.eval.every == 0)
                 ends_profile = profile and step == done + _PROFILED[-1]
@@ -238,12 +247,21 @@ class Run:
             log.info(line)
         return {f"initial_{name}": loss for name, loss in scores.items() if name.startswith("eval_loss")}
 
+    def _last_stable_step(self) -> int | None:
+        """Under `wsd` it is a milestone, from which a longer run can branch."""
+        updates = updates_before_decay(self._config)
+        if self._config.optimizer.schedule != "wsd" or updates is None:
+            return None
+        return self._start.done + self._trainer.schedule_start + updates - self._start.updates
+
     def _open_saver(self, choice: KernelChoice) -> Saver:
-        """A milestone stays one whatever `checkpoint.keep_every` becomes."""
+        """A milestone stays one whatever `checkpoint.keep_every` becomes. So does the end of a shorter budget."""
         saved, checkpoints = self._start.saved, self._folder.checkpoints
         milestones = [*filter(self._config.checkpoint.is_milestone, saved_steps(checkpoints))]
         if saved:
             milestones += saved.manifest.milestones
+            if saved.step == saved.manifest.stored_config().total_steps and not saved.manifest.ruined:
+                milestones.append(saved.step)
         return Saver(checkpoints, self._trainer, self._origin, milestones, choice)
 
     def _save(self, saver: Saver, step: int, state: TrainState, **verdict: Any) -> None:

@@ -54,6 +54,22 @@ def build_schedule(config: Config, peak: Peak | None = None, start: int = 0) -> 
     return schedule
 
 
+def updates_before_decay(config: Config) -> int | None:
+    """How many updates the schedule has up to its last at the peak. None if it does not decay."""
+    settings = config.optimizer
+    if settings.schedule == "constant" or settings.final_lr_fraction == 1:
+        return None
+    if settings.schedule == "wsd":
+        return max((config.total_steps or 1) - _decaying_steps(config), _warmup_steps(config))
+    return _warmup_steps(config)
+
+
+def _decaying_steps(config: Config) -> int:
+    """Under `wsd`. A decay that would overlap the warm-up is shortened."""
+    total = config.total_steps or 1
+    return max(min(round(config.optimizer.decay_fraction * total), total - _warmup_steps(config)), 1)
+
+
 def _decay(config: Config) -> optax.Schedule:
     """The share of the peak, by the steps since the warm-up ended."""
     settings, total = config.optimizer, config.total_steps or 1
@@ -65,8 +81,8 @@ def _decay(config: Config) -> optax.Schedule:
             return optax.linear_schedule(1.0, final, steps)
         case "constant":
             return optax.constant_schedule(1.0)
-        case "wsd":  # Warm-up, stable, decay. A decay that would overlap the warm-up is shortened.
-            decaying = min(max(round(settings.decay_fraction * total), 1), steps)
+        case "wsd":  # Warm-up, stable, decay.
+            decaying = _decaying_steps(config)
             return lambda since: 1 - (1 - final) * jnp.maximum(since - (steps - decaying), 0) / decaying
 
 

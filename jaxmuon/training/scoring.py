@@ -4,11 +4,14 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmuon.data import BYTES, Source, Tokenizer, held_out_batches
+import numpy as np
+
+from jaxmuon.data import BYTES, Catalog, ChatSource, Source, Tokenizer, held_out_batches
+from jaxmuon.data.holding_out import longest_trained
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.training.agreement import check_same, check_same_settings, failing_together, main_process_first
 from jaxmuon.training.checkpoint.finding import find_run, held_path
@@ -17,20 +20,16 @@ from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.config.files import outline_config, read_overrides, read_settings, revised
 from jaxmuon.training.config.ops import check_op_names
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.data_sources import (
-    Found,
-    choose_tokenizer,
-    count_too_long,
-    describe_too_long,
-    find_sources,
-    open_source,
-)
-from jaxmuon.training.folder import RunFolder, files_in
+from jaxmuon.training.data_sources import Found, Opened, check_tokens, choose_tokenizer, find_sources, open_source
+from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.kernel_choice import with_chosen_kernels
 from jaxmuon.training.launch import Join, load_together
+from jaxmuon.training.lineage import place_at_end
 from jaxmuon.training.mesh import build_mesh, devices_for, for_devices, own_rows
+from jaxmuon.training.migrate import names_documents
 from jaxmuon.training.reporting.log import log, logging_to_console
 from jaxmuon.training.reporting.progress import counting
+from jaxmuon.training.sampling import Sampler, describe_source
 from jaxmuon.training.state import TrainState
 from jaxmuon.training.step import Trainer
 from jaxmuon.training.weights import pretrained_stacks
@@ -48,7 +47,7 @@ _ONE_DEVICE = {
 
 @contextlib.contextmanager
 def open_scoring(
-    name: str, overrides: Sequence[str], step: int | None, join: Join | None
+    name: str, overrides: Sequence[str], step: int | None, join: Join | None, past_max_positions: bool = False
 ) -> Iterator[Callable[[], Score]]:
     """Entering raises `ValueError` for a mistake, before anything compiles. It yields what does the work."""
     changes = _read_changes(overrides)
@@ -63,17 +62,28 @@ def open_scoring(
             mesh = build_mesh(config, processes)
             trainer = Trainer(config := for_devices(config, mesh.size), mesh)
             saved = SavedStep(path) if path else None
-            found = find_sources(config.data, saved and saved.manifest)
+            manifest = saved and saved.manifest
+            is_own_data = bool(saved) and not {"path", "format", "tokenizer"} & changes.get("data", {}).keys()
+            found = find_sources(config.data, manifest, is_resumed=is_own_data)
         with main_process_first():  # Where hosts share the hub's cache, it downloads for all.
             weights = saved or PretrainedWeights(name, config.model)
-            stored = None if "tokenizer" in changes.get("data", {}) else _own_tokenizer(folder)
+            stored = folder.tokenizer_copy() if folder and "tokenizer" not in changes.get("data", {}) else None
             tokenizer = _tokenizer(config, found, stored)
         with failing_together():
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
-            sources = _open_sources(config, found, tokenizer, saved and saved.manifest, cache)
+            opened = [open_source(own, tokenizer, config, cache, manifest) for own in found]
+            check_tokens(opened, tokenizer, config.model.vocab_size, manifest)
+            sampler = Sampler(config.data, "best_fit" if config.model.keeps_documents_apart else "one_a_row")
+            sources = _samples(sampler, opened)
+            if not past_max_positions:
+                _check_positions(config, manifest, sources.values())
+            counts = {"too_long": sum(map(sampler.count_too_long, opened))} if config.data.format == "chat" else {}
+            if folder and saved:
+                fraction = _trained_fraction(sources.values(), opened, saved, folder, cache)
+                counts |= {"step": saved.step, "trained_fraction": fraction}
         facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
         check_same(facts, "Give every process the same files, and --step if the run is live.")
-        yield lambda: _score(trainer, weights, sources) | ({"step": saved.step} if saved else {})
+        yield lambda: _score(trainer, weights, sources) | counts
 
 
 def describe_score(score: Score) -> str:
@@ -83,7 +93,12 @@ def describe_score(score: Score) -> str:
 
     several = score["sources"] if len(score["sources"]) > 1 else {}
     at = f", at step {score['step']}" if "step" in score else ""
-    return "\n".join([*(f"{name}: {line(own)}" for name, own in several.items()), f"Loss {line(score)}{at}."])
+    lines = [*(f"{name}: {line(own)}" for name, own in several.items()), f"Loss {line(score)}{at}."]
+    if score.get("trained_fraction"):
+        lines.append(
+            f"That is no held-out loss: {score['trained_fraction']:.1%} of this data is in what the run trains on."
+        )
+    return "\n".join(lines)
 
 
 def _read_changes(overrides: Sequence[str]) -> dict[str, Any]:
@@ -137,11 +152,10 @@ def _config(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
         counts = mesh.get("data") if isinstance(mesh, dict) else 1, batch.get("microbatches")
         size = settings["batch"]["size"] * math.prod(count for count in counts if type(count) is int and count > 0)
         changes = changes | {"batch": batch | {"size": size}}
+    data = changes.get("data")
+    if isinstance(data, dict) and data.get("format") == "text":  # A run's settings for chats would be refused.
+        settings = settings | {"data": settings["data"] | {"chat_template_kwargs": {}, "ignored_fields": []}}
     return revised(settings, changes)
-
-
-def _own_tokenizer(folder: RunFolder | None) -> Path | None:
-    return folder.tokenizer if folder and files_in(folder.tokenizer) else None
 
 
 def _tokenizer(config: Config, found: Sequence[Found], stored: Path | None) -> Tokenizer | None:
@@ -152,17 +166,42 @@ def _tokenizer(config: Config, found: Sequence[Found], stored: Path | None) -> T
     return choose_tokenizer(config, found, None if is_bytes else stored)
 
 
-def _open_sources(
-    config: Config, found: Sequence[Found], tokenizer: Tokenizer | None, run: Manifest | None, cache: Path
-) -> dict[str, Source]:
+def _samples(sampler: Sampler, opened: Sequence[Opened]) -> dict[str, Source]:
     sources = {}
-    for own in found:
-        opened = open_source(own, tokenizer, config, cache, run)
-        sources[own.name] = source = opened.whole(config.data)
-        log.info(f"Data     {opened.describe([source])}")
-        if warning := describe_too_long(own.name, source):
+    for source in opened:
+        samples, _ = sampler.scored(source)
+        sources[source.found.name] = samples
+        log.info(f"Data     {describe_source(source, [samples])}")
+        warning = sampler.describe_too_long(source)
+        if warning:
             log.warning(f"Note     {warning}")
     return sources
+
+
+def _check_positions(config: Config, run: Manifest | None, sources: Iterable[Source]) -> None:
+    trained = run.stored_config() if run else None
+    model = trained.model.as_trained(trained.data.seq_len, trained.loss) if trained else config.model
+    limit = model.max_positions()
+    longest = (x.cut.catalog.lengths.max() if isinstance(x, ChatSource) else x.cut.catalog.tokens for x in sources)
+    if limit and min(config.data.seq_len, max(longest) - 1) > limit:
+        raise ValueError(
+            f"data.seq_len is {config.data.seq_len}, but the model has {limit} positions. Set it to {limit}, or to "
+            "score beyond those, add --past-max-positions."
+        )
+
+
+def _trained_fraction(
+    sources: Iterable[Source], opened: Sequence[Opened], saved: SavedStep, folder: RunFolder, cache: Path
+) -> float | None:
+    """How much of the data is in what the run or its parents train on. None if its folder does not tell."""
+    if not all(map(names_documents, saved.manifest.data)):
+        return None
+    try:
+        trained = place_at_end(saved.manifest, saved.step, folder, opened, cache).history.trained
+    except ValueError:
+        return None
+    scored = Catalog.joined([source.cut.catalog for source in sources])
+    return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)
 
 
 def _score(trainer: Trainer, weights: SavedStep | PretrainedWeights, sources: dict[str, Source]) -> Score:
@@ -182,5 +221,4 @@ def _score(trainer: Trainer, weights: SavedStep | PretrainedWeights, sources: di
         scores[name] = {"loss": loss, "tokens": sum(map(source.target_count, range(len(source))))}
     tokens = sum(own["tokens"] for own in scores.values())
     loss = sum(own["loss"] * own["tokens"] for own in scores.values()) / tokens
-    too_long = {"too_long": sum(map(count_too_long, sources.values()))} if trainer.config.data.format == "chat" else {}
-    return {"loss": loss, "tokens": tokens, **too_long, "sources": scores}
+    return {"loss": loss, "tokens": tokens, "sources": scores}

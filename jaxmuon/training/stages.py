@@ -84,6 +84,17 @@ class StagedModel:
         modules = (module for layer in self.layers.values() for _, module in nnx.iter_modules(layer.module))
         return [module for module in modules if isinstance(module, Router)]
 
+    @functools.cached_property
+    def router_states(self) -> dict[str, set[str]]:
+        """For each variable that steers a router and is no parameter, the paths of that router's weights."""
+        states = {}
+        for keys, module in nnx.iter_modules(self._model):
+            if isinstance(module, Router):
+                paths = {name: "/".join(map(str, (*keys, name))) for name in variables_by_path(module)}
+                weights = {paths[name] for name in variables_by_path(module, nnx.Param)}
+                states |= dict.fromkeys(set(paths.values()) - weights, weights)
+        return states
+
     @property
     def flops_per_token(self) -> float:
         """Of the forward and backward passes, as in PaLM (arXiv 2204.02311), but only for keys that a query reads.

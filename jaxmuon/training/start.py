@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jax.sharding import Mesh
 
-from jaxmuon.models.hf import PretrainedWeights, companion_files
+from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
 from jaxmuon.training.agreement import check_same, failing_together
 from jaxmuon.training.checkpoint.manifest import Origin, changed_settings, check_settings, check_storable
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.storage import saved_steps
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.dataset import Dataset
-from jaxmuon.training.folder import RunFolder, files_in
+from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.health import has_overflowed, ruined
 from jaxmuon.training.parent import Parent, check_is_elsewhere, held_parent
 from jaxmuon.training.planning.limits import check_fits
@@ -61,6 +61,11 @@ class Start:
         return self.parent.saved if self.parent else self.saved
 
     @property
+    def updates(self) -> int:
+        """Those that the weights have had, by any earlier runs too."""
+        return self._stored.manifest.updates if self._stored else 0
+
+    @property
     def is_trained_elsewhere(self) -> bool:
         """Whether the weights before step 1 are worth scoring."""
         return bool(self.parent or self._pretrained)
@@ -74,7 +79,8 @@ class Start:
             self._stored.check_matches(trainer, is_own=not self.parent)
         check_fits(trainer)
         if self.parent:
-            self.model_files = {name: x.read_bytes() for name, x in files_in(self.parent.folder.model_files).items()}
+            files = self.parent.folder.kept_files(self.parent.folder.model_files)
+            self.model_files = with_special_tokens(files, self.parent.config.model, config.model)
         return trainer
 
     def open_pretrained(self, config: Config) -> None:
@@ -82,14 +88,16 @@ class Start:
         name = config.model.pretrained
         if name and not self._stored:
             self._pretrained = PretrainedWeights(name, config.model)
-            self.model_files = companion_files(name, config.model.revision)
+            released = pretrained_config(name, config.model.revision)
+            self.model_files = with_special_tokens(companion_files(name, config.model.revision), released, config.model)
 
     def origin(self, config: Config, data: Dataset) -> Origin:
         """What this run's checkpoints record of the runs before it."""
         if not self.parent:
             return self.saved.manifest.inherited if self.saved else Origin()
         path, tokens = str(self.parent.saved.path), self.parent.tokens_seen
-        return Origin(path, tokens, self._schedule_start(config), data.place.mixed, data.after(0), data.place.set_aside)
+        place = data.place
+        return Origin(path, tokens, self._schedule_start(config), place.mixed, data.after(0), place.set_aside_records)
 
     def changes(self, config: Config) -> dict[str, tuple[object, object]]:
         """The settings that are not those of the checkpoint, each as it was and as it is."""

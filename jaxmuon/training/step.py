@@ -287,4 +287,6 @@ class Trainer:
         before = leaves_by_path(self.pipe.unstack(model_state))
         with model_code():
             after = self.config.model.after_step(before, stats, self._microbatches, self.config.loss)
-        return self.pipe.stack(before | after)
+        held = held_weights(self.config, self.model)
+        kept = {path: before[path] for path, weights in self.model.router_states.items() if weights <= held}
+        return self.pipe.stack(before | after | kept)

@@ -1,30 +1,23 @@
 import numpy as np
 import pytest
+from corpora import corpus_of, split_samples
 
 from jaxmuon.data.batches import held_out_batches, read_ahead, shuffled_batches
-from jaxmuon.data.corpus import Corpus
-from jaxmuon.data.megatron import write_pair
 from jaxmuon.data.order import samples_drawn
-from jaxmuon.data.sources import split_samples
 
 
 @pytest.fixture
 def corpus(tmp_path):
-    def of(*runs, vocab_size=2000):
-        for run in runs:
-            write_pair(tmp_path / str(run), [(np.array(run), True)], 2000)
-        return Corpus([tmp_path / f"{run}.idx" for run in runs], vocab_size)
-
-    return of
+    return lambda *runs: corpus_of(tmp_path, *([run] for run in runs))
 
 
 @pytest.fixture
 def samples(corpus):
-    return split_samples(corpus(range(42), range(42, 44), range(44, 103)), seq_len=5, held_out=0.2)
+    return split_samples(corpus(range(42), range(42, 44), range(44, 103)), seq_len=5, share=0.2)
 
 
 def test_every_target_is_trained_on_or_held_out_once(samples):
-    training, held_out = (np.concatenate([x.read(n)[1:] for n in range(len(x.numbers))]).tolist() for x in samples)
+    training, held_out = (np.concatenate([x.read(n)[1:] for n in range(len(x))]).tolist() for x in samples)
     assert (training, held_out) == ([*range(1, 81)], [*range(81, 101)])
 
 
@@ -36,6 +29,11 @@ def test_each_epoch_has_every_sample_in_a_new_order_that_the_seed_fixes(samples)
     assert sorted(first) == sorted(second) == list(range(0, 80, 5))
     assert starts(0, 0, 8) == first + second
     assert second != first != starts(1, 0, 4)
+
+
+def test_batches_of_one_row_are_read_ahead_too(samples):
+    one, four = (np.concatenate([*read_ahead(shuffled_batches(samples[:1], n, 0), 0, 4 // n)]) for n in (1, 4))
+    np.testing.assert_array_equal(one, four)
 
 
 def test_a_process_reads_its_own_rows_of_each_batch(samples):
@@ -77,8 +75,3 @@ def test_each_sources_place_is_the_number_of_samples_that_it_has_given(corpus):
     origins = np.concatenate([*read_ahead(shuffled_batches(sources, 10, 0), 0, 30)])[:, 0] // 100
     for total in (0, 1, 7, 140, 300):
         assert samples_drawn(weights, total) == np.bincount(origins[:total], minlength=3).tolist()
-
-
-def test_a_token_outside_the_vocabulary_is_found(corpus):
-    with pytest.raises(OSError, match=r"range\(90, 200\).bin has the token 100 at position 10, outside the vocabulary"):
-        corpus(range(9), range(90, 200), vocab_size=100).fingerprint()

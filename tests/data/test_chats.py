@@ -1,7 +1,6 @@
 import datetime
 import gzip
 import json
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,7 +11,18 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from jaxmuon.data import ChatTemplate, chats, find_chat_files, load_tokenizer, open_chats, prepare, stream_decoded
+from jaxmuon.data import (
+    ChatRules,
+    ChatTemplate,
+    chat_masks,
+    chats,
+    documents,
+    find_chat_files,
+    load_tokenizer,
+    open_chats,
+    prepare,
+    stream_decoded,
+)
 from jaxmuon.data.documents import Fragment
 
 HERE = Path(__file__).parent
@@ -62,11 +72,11 @@ def tokenizer_with(tmp_path):
 
 @pytest.fixture
 def open_records(tmp_path):
-    def open_them(tokenizer, *records, vocab_size=512):
+    def open_them(tokenizer, *records, **rules):
         path = tmp_path / "chats.jsonl"
         records = [{"messages": record} if isinstance(record, list) else record for record in records]
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return open_chats({path: "json"}, tokenizer, tmp_path / "cache", vocab_size)
+        return open_chats({path: "json"}, tokenizer, tmp_path / "cache", ChatRules(**rules))
 
     return open_them
 
@@ -74,8 +84,8 @@ def open_records(tmp_path):
 def shown(source, tokenizer):
     """The text of each sequence, with «» round what is trained."""
     texts = []
-    for n in range(len(source.lengths)):
-        ids, trained = source.read(n)
+    for n, length in enumerate(source.catalog.lengths.tolist()):
+        ids, trained = source.read(n, length)
         runs = np.split(ids, np.flatnonzero(np.diff(trained)) + 1)
         pieces = ["".join(stream_decoded(tokenizer, [], run.tolist())) for run in runs]
         texts.append("".join(f"«{piece}»" if (k + trained[0]) % 2 else piece for k, piece in enumerate(pieces)))
@@ -83,18 +93,21 @@ def shown(source, tokenizer):
 
 
 def assert_recorded(source, cases):
-    assert source.lengths.tolist() == [len(case["tokens"]) for case in cases]
+    assert source.catalog.lengths.tolist() == [len(case["tokens"]) for case in cases]
     for n, case in enumerate(cases):
-        ids, trained = source.read(n)
+        ids, trained = source.read(n, len(case["tokens"]))
         assert ids.tolist() == case["tokens"]
         assert np.flatnonzero(trained).tolist() == [k for span in case["trained"] for k in range(*span)]
 
 
 @pytest.mark.parametrize("name", ["byte_level", "prefixed"])
-def test_tokens_and_masks_are_those_of_transformers(tokenizer_with, open_records, monkeypatch, name):
+@pytest.mark.parametrize("longest_whole", [2**20, 10])
+def test_tokens_and_masks_are_those_of_transformers(tokenizer_with, open_records, monkeypatch, name, longest_whole):
+    monkeypatch.setattr(chat_masks, "_LONGEST_WHOLE", longest_whole)
+    monkeypatch.setattr(documents, "FRAGMENT_SIZE", 100)
     monkeypatch.setattr(prepare, "_BATCH_SIZE", 300)  # A chat then spans several batches.
     tokenizer, cases = tokenizer_with(EVERYTHING, name), [case for case in CASES if case["tokenizer"] == name]
-    assert_recorded(open_records(tokenizer, *cases), cases)
+    assert_recorded(open_records(tokenizer, *cases, ignored_fields=["trained"]), cases)
     [(start, _), _] = cases[0]["trained"]
     assert ChatTemplate(tokenizer).prompt(cases[0]["messages"][:2]).tolist() == cases[0]["tokens"][:start]
 
@@ -113,7 +126,7 @@ def test_every_format_gives_the_same(tokenizer_with, tmp_path, name):
             records = [{key: json.dumps(value or []) for key, value in record.items()} for record in records]
         write = pyarrow.feather.write_feather if name == "a.arrow" else pyarrow.parquet.write_table
         write(pyarrow.Table.from_pylist(records), path)
-    assert_recorded(open_chats(find_chat_files([str(path)]).files, tokenizer_with(EVERYTHING), tmp_path, 512), cases)
+    assert_recorded(open_chats(find_chat_files([str(path)]).files, tokenizer_with(EVERYTHING), tmp_path), cases)
 
 
 def calling(arguments):
@@ -198,9 +211,9 @@ MASKS = {
         ["<assistant>b<end>\n<user>c<end>\n<assistant>«d<end>\n»"],
         "did not train the first turn of 1",
     ),
-    "a role is misspelt": (
+    "a role is unusual": (
         PLAIN,
-        [*TWO_TURNS[:3], {"role": "assitant", "content": "d"}],
+        [*TWO_TURNS[:3], {"role": "critic", "content": "d"}],
         ["<user>a<end>\n<assistant>«b<end>\n»"],
         "the roles of 1 include an unusual one",
     ),
@@ -208,7 +221,7 @@ MASKS = {
         PLAIN,
         [user("a"), assistant("b", weight=0), assistant("d", weight=1)],
         ["<user>a<end>\n<assistant>b<end>\n<assistant>«d<end>\n»"],
-        "whose weight is 0",
+        "which are masked",
     ),
     "parts are joined": (
         PLAIN,
@@ -225,15 +238,11 @@ MASKS = {
     "arguments are quoted": (
         template(CALLS.replace("ARGUMENTS", "{{ call.arguments | tojson }}")),
         calling("{}"),
-        ['<user>a<end><assistant>«f"{}"<end>»'],
-        "quotes the arguments of 1",
+        ["<user>a<end><assistant>«f{}<end>»"],
+        "",
     ),
-    "tools are ignored": (
-        PLAIN,
-        {"messages": TWO_TURNS[:2], "tools": [{"name": "f"}]},
-        ["<user>a<end>\n<assistant>«b<end>\n»"],
-        "ignores the tools of 1",
-    ),
+    "plain text has no template": (None, {"prompt": "a", "completion": " b"}, ["a« b<end>»"], "used no template for 1"),
+    "nor a second end": (None, {"prompt": "a", "completion": " b<end>"}, ["a« b<end>»"], "used no template for 1"),
 }
 
 
@@ -261,8 +270,27 @@ def test_the_end_of_a_turn(tokenizer_with, source, expected):
 @pytest.mark.parametrize(
     ("source", "record", "message"),
     [
-        (PLAIN, {"conversations": []}, "has no 'messages'.*ShareGPT"),
-        (PLAIN, [{"from": "human", "value": "a"}], "message 1 has no 'role'.*ShareGPT"),
+        (PLAIN, {"question": "a", "answer": "b"}, "has no 'messages'"),
+        (PLAIN, [{"speaker": "human", "content": "a"}], "message 1 has no 'role'"),
+        (PLAIN, [user("a"), {"role": "assitant", "content": "b"}], "message 2 has the role 'assitant'"),
+        (PLAIN, [user("a", train=True), assistant("b")], "asks to train a turn that is not the assistant's"),
+        (PLAIN, [user("a"), assistant("b", weight=1, training=False)], "masks that disagree"),
+        (PLAIN, [user("a"), assistant("b", train_detail=[{}])], r"'train_detail'.*ignored_fields=\[train_detail\]"),
+        (PLAIN, {"messages": TWO_TURNS, "label": False}, "'label', which looks as if it changes what is trained"),
+        (PLAIN, {"messages": TWO_TURNS[:3], "chosen": "d"}, "has its last reply in 'chosen'"),
+        (PLAIN, {"messages": [{"role": "system", "content": "a"}], "system": "b"}, "and another in its first message"),
+        (PLAIN, {"messages": TWO_TURNS, "chat_template_kwargs": {"messages": []}}, "must be an object without"),
+        (PLAIN, {"messages": TWO_TURNS, "tools": [{"name": "f"}]}, "no place for the chat's 'tools'"),
+        (PLAIN, [user("a"), assistant("b", thinking="c")], "no place for the reasoning of message 2"),
+        (PLAIN, {"prompt": "a", "completion": "b", "system": "c"}, "pass through no template"),
+        (PLAIN + "{{ 'x' * 10**10 if messages[3] }}", TWO_TURNS, "passes its limit of memory"),
+        (PLAIN + "{{ 'x' * 10**7 if messages[3] }}", TWO_TURNS, "or of text that it may write"),
+        pytest.param(
+            PLAIN + "{% for _ in range(99999) if messages[3] %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
+            TWO_TURNS,
+            "passes its limit of time",
+            marks=pytest.mark.slow,
+        ),
         (PLAIN, [user("a"), {"role": "gpt", "content": "b"}], "message 2 has the role 'gpt'"),
         (PLAIN, [user("a"), {"role": "assistant", "text": "b"}], "message 2 has no 'content'"),
         (PLAIN, [user([{"type": "image"}])], "must be text or a list of text parts"),
@@ -282,17 +310,81 @@ def test_a_mistake_is_named_with_its_line(tokenizer_with, open_records, source, 
         open_records(tokenizer_with(source), [user("a")], record)
 
 
+SYSTEM = {"role": "system", "content": "S"}
+MASKED = [user("a"), assistant("b", weight=0), *TWO_TURNS[2:]]
+SPOKEN = [{"from": "human" if n % 2 == 0 else "gpt", "value": text} for n, text in enumerate("abcd")]
+CALL = {"name": "f", "arguments": {"x": 1}}
+FORMS = {
+    "sharegpt": ({"conversations": SPOKEN, "label": "maths", "images": []}, TWO_TURNS),
+    "sharegpt with a call": (
+        {"conversations": [SPOKEN[0], {"from": "function_call", "value": json.dumps(CALL)}]},
+        [user("a"), assistant("", tool_calls=[{"type": "function", "function": CALL}])],
+    ),
+    "alpaca": ({"instruction": "a", "input": "", "output": "b", "text": "?"}, TWO_TURNS[:2]),
+    "alpaca with more": (
+        {"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "e", "output": "d"},
+        [SYSTEM, *TWO_TURNS[:2], user("c\n\ne"), assistant("d")],
+    ),
+    "prompt and completion": ({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}, MASKED),
+    "a prompt beside messages": ({"prompt": "a", "messages": TWO_TURNS}, TWO_TURNS),
+    "a system prompt twice": ({"system": "S", "messages": [SYSTEM, *TWO_TURNS]}, [SYSTEM, *TWO_TURNS]),
+    "arguments": ({"messages": TWO_TURNS, "chat_template_kwargs": {"lead": "S"}}, [SYSTEM, *TWO_TURNS]),
+    **{
+        name: ({"messages": [user("a"), assistant("b", **{name: False}), *TWO_TURNS[2:]]}, MASKED)
+        for name in ("training", "train", "loss_mask")
+    },
+}
+LEADING = "{% if lead %}<system>{{ lead }}<end>{% endif %}" + template("{{ m.content }}{{ m.tool_calls }}<end>")
+
+
+@pytest.mark.parametrize(("record", "plain"), FORMS.values(), ids=FORMS)
+def test_a_chat_as_people_store_it(tokenizer_with, open_records, tmp_path, record, plain):
+    tokenizer = tokenizer_with(LEADING)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    from_table = open_chats({tmp_path / "a.parquet": "parquet"}, tokenizer, tmp_path)
+    assert open_records(tokenizer, record).digest == from_table.digest == open_records(tokenizer, plain).digest
+
+
+def test_a_records_arguments_win_over_the_runs_and_ignored_fields_are_not_read(tokenizer_with, open_records):
+    tokenizer = tokenizer_with(LEADING)
+    own = {"messages": TWO_TURNS, "chat_template_kwargs": {"lead": "own"}, "weight": 2, "tools": [CALL]}
+    opened = open_records(
+        tokenizer, TWO_TURNS, own, template_kwargs={"lead": "run"}, ignored_fields=["weight", "tools"]
+    )
+    assert [text[:11] for text in shown(opened, tokenizer)] == ["<system>run", "<system>own"]
+
+
+@pytest.mark.parametrize(
+    ("source", "is_linear"),
+    [
+        *((MASKS[name][0], True) for name in ("plain", "thinking is switched off", "the next role ends a turn")),
+        (template("{{ loop.index }}{{ m.content }}<end>"), False),
+        (DROPS_EARLIER_REASONING, False),
+    ],
+)
+def test_a_long_chat_takes_linear_work_where_it_can(tokenizer_with, open_records, monkeypatch, source, is_linear):
+    tokenizer, rendered, render = tokenizer_with(source, **ROLE_TOKENS), [], ChatTemplate.render
+    turns = [(user(f"q{n}"), assistant(f"<think>x</think>a{n}", weight=int(n % 5 > 0))) for n in range(41)]
+    chat = [SYSTEM, *(message for turn in turns for message in turn)]
+    monkeypatch.setattr(ChatTemplate, "render", lambda *x, **y: rendered.append(len(x[1])) or render(*x, **y))
+    opened = open_records(tokenizer, chat)
+    assert (sum(rendered) < 12 * len(chat)) == is_linear
+    monkeypatch.setattr("jaxmuon.data.chat_turns._FEW_REPLIES", 99)
+    turn_by_turn = open_records(tokenizer, chat, ignored_fields=["so that it is not cached"])
+    assert (opened.digest, opened.notes) == (turn_by_turn.digest, turn_by_turn.notes)
+
+
 def test_a_key_given_twice_is_refused(tokenizer_with, tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"messages": [{"role": "user", "content": "a", "role": "assistant"}]}')
     with pytest.raises(ValueError, match=r"line 1.*'role' twice"):
-        open_chats({path: "json"}, tokenizer_with(PLAIN), tmp_path, 512)
+        open_chats({path: "json"}, tokenizer_with(PLAIN), tmp_path)
 
 
 def test_a_source_that_cannot_be_trained_is_refused(tokenizer_with, open_records):
     with pytest.raises(ValueError, match=r"No chat in .*chats\.jsonl has an assistant turn"):
         open_records(tokenizer_with(PLAIN), [user("a")])
-    with pytest.raises(ValueError, match=r"model\.vocab_size is 50"):
-        open_records(tokenizer_with(PLAIN), TWO_TURNS, vocab_size=50)
+    with pytest.raises(ValueError, match=r"has thinking, which the chat template does not read. It reads: think"):
+        open_records(tokenizer_with(PLAIN + "{{ think }}"), TWO_TURNS, template_kwargs={"thinking": True})
     with pytest.raises(ValueError, match="sanitize_control_tokens"):
         open_records(tokenizer_with(PLAIN, sanitize_control_tokens=True), [user("<end>"), assistant("b")])
 
@@ -308,7 +400,7 @@ def test_only_files_of_chats_are_found(tmp_path):
 
 def test_where_templates_are_found(tokenizer_with):
     def texts(tokenizer):
-        return [ChatTemplate(tokenizer).render([user("a")], tools) for tools in (None, [{}])]
+        return [ChatTemplate(tokenizer).render([user("a")], {"tools": tools}) for tools in (None, [{}])]
 
     listed = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
     assert texts(tokenizer_with(listed)) == ["D", "T"]
@@ -321,13 +413,15 @@ def test_where_templates_are_found(tokenizer_with):
         ChatTemplate(tokenizer_with("\n{% if %}"))
 
 
-def test_gpt2s_class_splits_chats_its_own_way_and_text_as_before(tokenizer_with):
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2TokenizerFast"])
+def test_a_class_of_transformers_splits_chats_and_text_its_own_way(tokenizer_with, name):
     spec = json.loads((HERE / "tokenizers/byte_level/tokenizer.json").read_bytes())
     letters = {"type": "Split", "pattern": {"String": "h"}, "behavior": "Isolated", "invert": False}
     spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [letters, spec["pre_tokenizer"]]}
-    tokenizer = tokenizer_with(" the", files={"tokenizer.json": json.dumps(spec)}, tokenizer_class="GPT2Tokenizer")
+    tokenizer = tokenizer_with(" the", files={"tokenizer.json": json.dumps(spec)}, tokenizer_class=name)
     assert len(ChatTemplate(tokenizer).prompt([user("a")])) == 1
-    assert len(tokenizer.encode([Fragment("", " the", is_last=True)])[0]) > 1
+    assert len(tokenizer.encode([Fragment("", " the", is_last=True)])[0]) == 1
+    assert len(load_tokenizer(tokenizer.name, classes=[]).encode([Fragment("", " the", is_last=True)])[0]) > 1
 
 
 def test_chats_are_numbered_without_gaps(tokenizer_with, open_records):
@@ -342,23 +436,22 @@ def test_the_fingerprint_covers_the_mask_and_the_boundaries(tokenizer_with, open
     sources = [
         open_records(tokenizer, *records) for records in ([TWO_TURNS], [unweighted], [TWO_TURNS[:2], TWO_TURNS[2:]])
     ]
-    assert len({source.fingerprint().digest for source in sources}) == 3
-    ids, trained = sources[0].read(0)
-    np.testing.assert_array_equal(sources[0].fingerprint().counts, np.bincount(ids[trained], minlength=512))
+    assert len({source.digest for source in sources}) == 3
+    ids, trained = sources[0].read(0, sources[0].catalog.tokens)
+    np.testing.assert_array_equal(sources[0].token_counts(512), np.bincount(ids[trained], minlength=512))
 
 
 def test_the_cache_is_used_only_when_whole(tokenizer_with, open_records, tmp_path, monkeypatch):
     tokenizer = tokenizer_with(PLAIN)
     first = open_records(tokenizer, TWO_TURNS, [user("a")])
-    expected, files = (first.fingerprint().digest, first.notes), list((tmp_path / "cache").iterdir())
-    assert {path.stem for path in files} == {first.stem}
-    assert all(re.fullmatch(r"[0-9a-f]{32}\.\w+", path.name) for path in files)
-    assert open_records(tokenizer_with(PLAIN + "{# #}"), TWO_TURNS, [user("a")]).stem != first.stem
+    files = [path for path in (tmp_path / "cache").iterdir() if path.stem in first.stems]
+    assert len(files) == 4
+    assert open_records(tokenizer_with(PLAIN + "{# #}"), TWO_TURNS, [user("a")]).stems.isdisjoint(first.stems)
     for path in files:
         path.unlink()
-        assert open_records(tokenizer, TWO_TURNS, [user("a")]).fingerprint().digest == expected[0]
-    monkeypatch.setattr(chats, "read_chats", None)
-    assert open_records(tokenizer, TWO_TURNS, [user("a")]).notes == expected[1]
+        assert open_records(tokenizer, TWO_TURNS, [user("a")]).digest == first.digest
+    monkeypatch.setattr(chats, "write_chats", None)
+    assert open_records(tokenizer, TWO_TURNS, [user("a")]).notes == first.notes
 
 
 def test_a_template_prints_the_date_that_it_is_given(tokenizer_with, open_records, monkeypatch):

@@ -38,6 +38,8 @@ def test_folders_and_globs():
         ("README.md testing.md training.md", "README.md testing.md training.md"),
         ("README.md", "README.md"),
         ("a.txt test-pilot.txt the-train.txt", "a.txt test-pilot.txt the-train.txt"),
+        ("a.txt test.txt", "a.txt test.txt"),
+        ("blood_test.jsonl test_drives.jsonl web.jsonl", "blood_test.jsonl test_drives.jsonl web.jsonl"),
         ("contest.csv train-0.csv train-1.csv", "contest.csv train-0.csv train-1.csv"),
     ],
 )
@@ -71,26 +73,37 @@ def test_a_saved_folder_is_read_as_its_state_lists_it():
     [
         ("data/test-00000-of-00001.parquet data/train-00000-of-00001.parquet", "test, train"),
         ("data/holdout-00000-of-00001.parquet data/train-00000-of-00001.parquet", "holdout, train"),
+        ("test.jsonl train.jsonl", "test, train"),
+        ("corpus.jsonl test.jsonl", "test, train"),
+        ("test_hard.csv train.csv", "test, train"),
+        ("train/00.jsonl.zst val.jsonl.zst", "train, validation"),
+        ("wiki.train.txt wiki.valid.txt", "train, validation"),
+        ("en/c4-train.00000-of-01024.json.gz en/c4-validation.00000-of-00008.json.gz", "train, validation"),
         ("dataset_dict.json later/data-0.arrow sooner/data-0.arrow", "later, sooner"),
     ],
 )
 def test_splits_are_not_mixed_in_silence(names, splits):
     make(names)
-    with pytest.raises(ValueError, match=f"has the splits {splits}, which would be mixed"):
-        found(".")
+    for source in (".", "**"):
+        with pytest.raises(ValueError, match=f"has the splits {splits}, which would be mixed"):
+            found(source)
     assert f"mixing the splits {splits}" in find_files(["**/"]).describe()
-
-
-@pytest.mark.parametrize("names", ["train/00.jsonl.zst val.jsonl.zst", "wiki.train.txt wiki.valid.txt"])
-def test_names_that_only_look_like_splits_are_read_and_reported(names):
-    make(names)
-    assert "2 read as" in (description := find_files(["."]).describe())
-    assert "mixing the splits train, validation" in description
 
 
 def test_a_catalogue_beside_texts_is_skipped():
     make("a.txt titles.csv")
     assert (found("."), find_files(["."]).skipped) == ("a.txt", [Path("titles.csv")])
+    make("data.csv", "id;text\n")
+    with pytest.raises(ValueError, match=r"plain text, and the table data\.csv with a column 'text'"):
+        found(".")
+
+
+def test_data_that_is_still_packed_is_not_skipped():
+    make("a.jsonl a.jsonl.xz pictures.zip")
+    assert found(".") == "a.jsonl"
+    make("b.jsonl.bz2")
+    with pytest.raises(ValueError, match=r"b\.jsonl\.bz2, which is packed"):
+        found(".")
 
 
 def test_loops_of_links_are_entered_once():

@@ -84,6 +84,6 @@ def test_a_killed_writer_is_cleared_away_and_a_running_one_is_not(tmp_path):
         yield from runs
 
     write_pair(out / "a", while_writing(), 9)
-    assert sorted(os.listdir(out)) == ["a.bin", "a.idx", "b.bin", "b.idx"]
+    assert sorted(os.listdir(out)) == ["a.bin", "a.idx", "a.jaxmuon", "b.bin", "b.idx", "b.jaxmuon"]
     write_pair(tmp_path / "killed" / "a", runs, 9)
-    assert sorted(os.listdir(tmp_path / "killed")) == ["a.bin", "a.idx"]
+    assert sorted(os.listdir(tmp_path / "killed")) == ["a.bin", "a.idx", "a.jaxmuon"]

@@ -5,13 +5,12 @@ import struct
 
 import numpy as np
 import pytest
+from corpora import all_samples, corpus_of, split_samples
 
 from jaxmuon.data.batches import held_out_batches, shuffled_batches
-from jaxmuon.data.corpus import Corpus
-from jaxmuon.data.megatron import write_pair
 from jaxmuon.data.order import Reading
 from jaxmuon.data.packed import best_fit
-from jaxmuon.data.sources import all_samples, split_samples
+from jaxmuon.data.pairs import open_pair
 
 
 @pytest.fixture
@@ -20,10 +19,7 @@ def corpus(tmp_path):
 
     def of(*files):
         tokens = iter(range(2000))
-        for n, lengths in enumerate(files):
-            runs = [(np.array([next(tokens) for _ in range(length)], int), True) for length in lengths]
-            write_pair(tmp_path / str(n), runs, 2000)
-        return Corpus([tmp_path / f"{n}.idx" for n in range(len(files))], 2000)
+        return corpus_of(tmp_path, *([[next(tokens) for _ in range(n)] for n in lengths] for lengths in files))
 
     return of
 
@@ -42,10 +38,12 @@ def test_a_row_has_each_document_with_its_own_positions_and_targets(corpus):
 
 def test_a_document_may_be_several_of_megatrons_sequences(corpus, tmp_path):
     corpus([2, 3, 4, 5])
-    index = (tmp_path / "0.idx").read_bytes()
+    path = tmp_path / "0-0.idx"
+    index = path.read_bytes()
     header, sequences = index[:26] + struct.pack("<Q", 3), index[34 : 34 + 4 * 12]
-    (tmp_path / "0.idx").write_bytes(header + sequences + struct.pack("<3q", 0, 3, 4))
-    assert Corpus([tmp_path / "0.idx"], 2000).document_starts(0, 14).tolist() == [0, 9]
+    path.write_bytes(header + sequences + struct.pack("<3q", 0, 3, 4))
+    catalog, expected = open_pair(path, tmp_path).record.catalog, corpus([9, 5]).catalog
+    assert (catalog.lengths.tolist(), catalog.hashes.tolist()) == ([9, 5], expected.hashes.tolist())
 
 
 @pytest.mark.parametrize("has_documents", [False, True])
@@ -74,7 +72,7 @@ def read_in_phases(corpus, phases):
     readings, targets = [], []
     for seq_len, seed, count in phases:
         source, _ = split_samples(corpus, seq_len, 0)
-        if not readings or readings[-1][:2] != (source.cut, seed):
+        if not readings or (readings[-1].cut.seq_len, readings[-1].seed) != (seq_len, seed):
             readings.append(Reading(source.cut, seed, 0))
         batches = shuffled_batches([source], 1, seed, readings=[readings])
         targets.append([target for n in range(count) for target in batches[n][0, 1:].tolist()])
@@ -103,9 +101,3 @@ def test_longer_samples_come_in_the_order_of_how_little_was_read(corpus):
     assert overlaps == sorted(overlaps)
     assert overlaps[10] == 0 < overlaps[-1]
     assert sorted(long[:480]) == sorted(long[480:]) == list(range(1, 481))
-
-
-def test_what_an_earlier_cut_trained_on_is_not_held_out(corpus):
-    tokens = corpus([101])
-    (earlier, _), (_, held_out) = split_samples(tokens, 2, 0.1), split_samples(tokens, 7, 0.3)
-    assert (held_out.read(0)[0], held_out.after(earlier.cut).read(0)[0]) == (70, 91)

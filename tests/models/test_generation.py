@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 from jaxmuon.io.hub import fetch
-from jaxmuon.models import generate, load_pretrained
+from jaxmuon.models import generate, load_pretrained, save_pretrained
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig, IndexerConfig
 from jaxmuon.models.generation import cached
 from jaxmuon.models.generation.cached import CachedDecoder
@@ -40,7 +40,7 @@ def edited(data_dir, tmp_path):
 
 
 def assert_cache_changes_no_logit(model, tokens, prompt):
-    decoder = CachedDecoder(model)
+    decoder = CachedDecoder(model, np.zeros(len(tokens), int))
     got = np.stack([decoder(tokens[:, :length]) for length in range(prompt, tokens.shape[1] + 1)], axis=1)
     np.testing.assert_allclose(got, np.asarray(uncached(model, tokens))[:, prompt - 1 :], atol=5e-5)
 
@@ -79,21 +79,79 @@ def test_a_prompt_goes_in_by_chunks_and_the_cache_grows(data_dir, monkeypatch):
 def test_dynamic_rope_follows_the_length(edited):
     rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
     model = edited("families/qwen3", rope_parameters=rope, max_position_embeddings=6)
-    decoder = CachedDecoder(model)
+    decoder = CachedDecoder(model, np.zeros(2, int))
     got = {length: decoder(TOKENS[:, :length]) for length in range(5, 10)}
     for length in (6, 9):
         np.testing.assert_allclose(got[length], uncached(model, TOKENS[:, :length])[:, -1], atol=5e-5)
 
 
-@pytest.mark.slow
-def test_a_sliding_window_hides_earlier_keys(data_dir):
-    """With one layer, that is the same as to drop their tokens, since RoPE depends only on distances."""
-    model = load_pretrained(data_dir / "families/mistral")
-    model.layers = nnx.List(model.layers[:1])
-    decoder = CachedDecoder(model)
-    for length in (20, 21):
-        expected = uncached(model, TOKENS[:, length - model.config.sliding_window : length])[:, -1]
-        np.testing.assert_allclose(decoder(TOKENS[:, :length]), expected, atol=5e-5)
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "layer_types": None}),
+        pytest.param("mistral", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"use_sliding_window": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_sliding_window_is_that_of_transformers(case, changes, edited, data_dir, tmp_path):
+    save_pretrained(edited(f"families/{case}", sliding_window=5, **changes), tmp_path / "saved")
+    model, tokens = (
+        load_pretrained(tmp_path / "saved"),
+        np.load(data_dir / "families" / case / "expected.npz")["input_ids"],
+    )
+    np.testing.assert_allclose(uncached(model, tokens[:1]), np.load(data_dir / "families/windows.npz")[case], atol=2e-4)
+    assert_cache_changes_no_logit(model, tokens[:1].astype(np.int32), prompt=7)
+
+
+@pytest.mark.parametrize("case", ["families/qwen3", *slow("glm5/sparse")])
+def test_padding_on_either_side_changes_no_row(case, edited):
+    model, alone = edited(case, eos_token_id=None), TOKENS[:1, :12]
+    tokens = np.concatenate([np.pad(alone, [(0, 0), side], constant_values=-100) for side in ((3, 0), (0, 3), (1, 2))])
+    tokens = np.concatenate([tokens, TOKENS[1:, :15]])
+    logits = np.asarray(jax.jit(lambda model, *inputs: model(*inputs))(model, tokens, tokens >= 0))
+    expected = np.tile(uncached(model, alone)[0], (3, 1))
+    np.testing.assert_allclose(logits[:3][tokens[:3] >= 0], expected, atol=5e-5)
+    options = {"max_tokens": 6, "repetition_penalty": 5}
+    written = generate(model, tokens, attention_mask=tokens >= 0, **options)[:3, 15:]
+    np.testing.assert_array_equal(written, np.tile(generate(model, alone, **options)[:, 12:], (3, 1)))
+
+
+def test_a_generation_config_is_applied_as_in_transformers(edited, data_dir):
+    for case in map(json.loads, (data_dir / "llama/generated.jsonl").read_text().splitlines()):
+        model = edited("llama", case["config"] | {"do_sample": True, "temperature": 9, "typical_p": 0.5})
+        assert generate(model, [[5, 6, 7, 5, 6]])[0, 5:].tolist() == case["tokens"], case["config"]
+
+
+def test_arguments_win_and_what_is_not_implemented_is_named(edited):
+    def written(generation, **options):
+        return generate(edited("llama", generation), [[5, 6, 7, 5, 6]], 6, **options).tolist()
+
+    greedy, hot = written({}), {"temperature": 50.0, "key": jax.random.key(0)}
+    assert written({"repetition_penalty": 0.3}, repetition_penalty=1) == greedy
+    assert (
+        written({"top_k": 1}, **hot) == written({"min_p": 1}, **hot) == greedy != written({"top_k": 1}, top_k=0, **hot)
+    )
+    assert written({"num_beams": 4}, use_generation_config=False) == greedy
+    with pytest.raises(ValueError, match="sets num_beams, typical_p, which is not implemented"):
+        written({"num_beams": 4, "typical_p": 0.5}, **hot)
+
+
+def test_the_models_positions_are_a_limit_unless_asked(edited):
+    model = edited("llama", eos_token_id=None, max_position_embeddings=8)
+    assert generate(model, [[5, 6, 7, 5, 6]]).shape == (1, 9)
+    with pytest.raises(ValueError, match=r"has 8 positions, and the prompt takes 5. Ask for at most 4"):
+        generate(model, [[5, 6, 7, 5, 6]], 5)
+    assert generate(model, [[5, 6, 7, 5, 6]], 5, past_max_positions=True).shape == (1, 10)
+
+
+def test_what_would_give_no_number_is_an_error(edited):
+    model = edited("llama")
+    for outside in (256, -1, 2**32 + 5):
+        with pytest.raises(ValueError, match=f"has token {outside}, but the model's are 0 to 255"):
+            model([[1, outside]])
+    model.norm.scale[0] = np.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        generate(model, [[5, 6, 7, 5, 6]])
 
 
 def test_greedy_tokens_are_the_uncached_models_and_a_second_call_compiles_nothing(edited, caplog):
@@ -110,8 +168,8 @@ def test_greedy_tokens_are_the_uncached_models_and_a_second_call_compiles_nothin
 
 @pytest.mark.parametrize("case", slow("qwen3", "moonlight"))
 def test_decoding_updates_the_cache_in_place(case, data_dir):
-    decoder = CachedDecoder(load_pretrained(data_dir / "families" / case))
-    (run,), (caches,), place = decoder._groups, decoder._caches, (np.int32(1), np.int32(2))
+    decoder = CachedDecoder(load_pretrained(data_dir / "families" / case), np.zeros(1, int))
+    (run,), (caches,), place = decoder._groups, decoder._caches, (np.int32(1), np.int32(2), np.zeros(1, np.int32))
     x, capacity = np.zeros((1, 1, 24), np.float32), 4096
     *_, caches = run.func.eval_shape(*run.args, x, None, caches, *place, capacity)
     compiled = run.func.lower(*run.args, x, None, caches, *place, capacity).compile()

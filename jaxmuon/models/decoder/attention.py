@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from jaxmuon.models.decoder.config import DecoderConfig
+from jaxmuon.models.decoder.config import DecoderConfig, mean_keys
 from jaxmuon.models.layers.factory import WeightFactory
 from jaxmuon.models.layers.grouped_attention import GroupedAttention
 from jaxmuon.models.layers.indexer import Indexer
@@ -37,12 +37,13 @@ class GroupedAttentionConfig(DecoderConfig):
     def rope(self) -> Rope:
         return Rope(self.rope_parameters, self.max_position_embeddings, self.head_size, interleaved=False)
 
-    def attention(self, make: WeightFactory, has_indexer: bool) -> GroupedAttention:
+    def attention(self, make: WeightFactory, has_indexer: bool, window: int | None) -> GroupedAttention:
         return GroupedAttention(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
             key_value_heads=self.key_value_heads,
             head_size=self.head_size,
+            sliding_window=window,
             rope=self.rope(),
             indexer=self.indexer(make, self.hidden_size) if has_indexer else None,
             make=make,
@@ -90,7 +91,7 @@ class LatentAttentionConfig(DecoderConfig):
     def rope(self) -> Rope:
         return Rope(self.rope_parameters, self.max_position_embeddings, self.qk_rope_head_dim, interleaved=True)
 
-    def attention(self, make: WeightFactory, has_indexer: bool) -> LatentAttention:
+    def attention(self, make: WeightFactory, has_indexer: bool, window: int | None) -> LatentAttention:
         return LatentAttention(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
@@ -167,9 +168,9 @@ class IndexerConfig(DecoderConfig):
         return config.model_copy(update={"index_topk": seq_len}) if loss.dense_attention else config
 
     def attention_flops(self, seq_len: int, loss: LossConfig) -> float:
-        most, blocks = min(self.index_topk, seq_len), self.block_count(loss)
-        read_keys = most - most * (most - 1) / (2 * seq_len)  # The first queries have fewer.
-        earlier_keys = (seq_len + 1) / 2
+        blocks = self.block_count(loss)
+        read_keys = mean_keys(seq_len, self.index_topk)
+        earlier_keys = mean_keys(seq_len, None)
         # An indexer scores every earlier key, and learns from those that are read.
         indexer = (2 * earlier_keys + 4 * read_keys) * self.index_n_heads * self.index_head_dim
         indexers = blocks - (self.indexer_types or ()).count("shared")

@@ -1,5 +1,6 @@
 """What all decoders' configs share. A family combines it with one kind of attention, and any experts or indexer."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -23,7 +24,8 @@ from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope, RopeConfig
 from jaxmuon.models.layers.vocabulary import Embedding, Head
 from jaxmuon.models.limits import Gain, HeadCount, Length, Width
-from jaxmuon.models.settings import LossConfig
+from jaxmuon.models.settings import LossConfig, MtpInput
+from jaxmuon.models.tensors import Tensors
 
 # From a path to its name in transformers, applied in order. {mtp} is the layer after the last, and {{}} is left for an
 # expert's number.
@@ -45,6 +47,7 @@ class DecoderConfig(ModelConfig):
 
     architecture: ClassVar[str | None] = None
     """The class in transformers."""
+    keeps_documents_apart = True
 
     hidden_size: Width
     intermediate_size: Width
@@ -66,8 +69,12 @@ class DecoderConfig(ModelConfig):
     def rope(self) -> Rope:
         raise NotImplementedError
 
-    def attention(self, make: WeightFactory, has_indexer: bool) -> Attention:
+    def attention(self, make: WeightFactory, has_indexer: bool, window: int | None) -> Attention:
         raise NotImplementedError
+
+    def window(self, layer: int) -> int | None:
+        """The most keys that a query reads, if the layer's window slides."""
+        return None
 
     def flops_per_key(self) -> int:
         """Attention's FLOPs for a query and one key that it reads, over all heads, forward and backward."""
@@ -95,7 +102,7 @@ class DecoderConfig(ModelConfig):
     def blocks(self, make: WeightFactory, layers: range) -> list[Block]:
         keys = jax.random.split(make.rngs.params(), len(layers))  # Flax takes quadratic time to trace many draws.
         return [
-            _make_block(self, make.axes, self.has_indexer(layer), self.has_experts(layer), key)
+            _make_block(self, make.axes, self.has_indexer(layer), self.has_experts(layer), self.window(layer), key)
             for layer, key in zip(layers, keys, strict=True)
         ]
 
@@ -133,8 +140,25 @@ class DecoderConfig(ModelConfig):
         return blocks + heads
 
     def attention_flops(self, seq_len: int, loss: LossConfig) -> float:
-        earlier_keys = (seq_len + 1) / 2
-        return self.block_count(loss) * earlier_keys * self.flops_per_key()
+        layers = (min(block, self.num_hidden_layers) for block in range(self.block_count(loss)))
+        return sum(mean_keys(seq_len, self.window(layer)) for layer in layers) * self.flops_per_key()
+
+    def max_positions(self) -> int:
+        """RoPE's scaling lengthens the context, whether or not `max_position_embeddings` was raised with it."""
+        rope, positions = self.rope_parameters, self.max_position_embeddings
+        if rope.rope_type in ("default", "llama3"):
+            return positions
+        original = rope.original_max_position_embeddings if rope.rope_type == "yarn" else None
+        return max(positions, int((original or positions) * (rope.factor or 1)))
+
+    def as_trained(self, seq_len: int, loss: LossConfig) -> Self:
+        rope = self.rope_parameters
+        if seq_len <= self.max_positions() or rope.rope_type == "dynamic":  # Whose frequencies go by the old length.
+            return self
+        if rope.rope_type in ("yarn", "llama3"):
+            original = rope.original_max_position_embeddings or self.max_position_embeddings
+            rope = rope.model_copy(update={"original_max_position_embeddings": original})
+        return self.model_copy(update={"max_position_embeddings": seq_len, "rope_parameters": rope})
 
     def sharded_sizes(self) -> dict[str, dict[str, int]]:
         sizes = super().sharded_sizes()
@@ -192,6 +216,22 @@ class DecoderConfig(ModelConfig):
             path = re.sub(pattern, replacement.format(mtp=self.num_hidden_layers), path)
         return super().tensor_name(path)
 
+    def tensor_views(self, stored: Tensors) -> Tensors:
+        """`AutoModel` saves no `model.` before its names, and transformers 5 may save experts as two stacks."""
+        if not any(name.startswith("model.") for name in stored):
+            stored = {name if name.startswith("lm_head.") else f"model.{name}": x for name, x in stored.items()}
+        views = {}
+        for name, tensor in stored.items():
+            fused = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+            if not fused or len(tensor.shape) != 3:
+                views[name] = tensor
+                continue
+            projections = fused[2].split("_")
+            experts, rows = tensor.shape[0], tensor.shape[1] // len(projections)
+            for expert, (n, projection) in itertools.product(range(experts), enumerate(projections)):
+                views[f"{fused[1]}.{expert}.{projection}_proj.weight"] = tensor.rows(expert, n * rows, (n + 1) * rows)
+        return views
+
     def required_tensors(self) -> list[str]:
         return [self.tensor_name(f"layers/{self.num_hidden_layers - 1}/input_layernorm/scale")]
 
@@ -212,6 +252,7 @@ class MtpConfig(DecoderConfig):
     """Multi-token prediction (MTP), as in DeepSeek-V3 (arXiv 2412.19437): one more layer, for the token after next."""
 
     num_nextn_predict_layers: Literal[0, 1] = 0
+    mtp_input: MtpInput | None = None  # Our exports say if the layer was not trained as released ones are fed.
 
     def mtp(self, make: WeightFactory) -> MultiTokenPrediction | None:
         if not self.num_nextn_predict_layers:
@@ -227,15 +268,14 @@ class MtpConfig(DecoderConfig):
             raise ValueError(f"loss.mtp_depths is {loss.mtp_depths}, which leaves no target. Raise data.seq_len.")
         return super().for_training(seq_len, loss)
 
-    def notes(self, loss: LossConfig) -> list[str]:
-        is_trained = self.num_nextn_predict_layers and loss.mtp_weight
-        if not (self.pretrained and is_trained and loss.mtp_input == "before_norm"):
-            return super().notes(loss)
-        return [
-            *super().notes(loss),
-            "The pretrained multi-token prediction layer trains on the state before the final norm, but transformers "
-            "and vLLM feed it the state after. To draft tokens there, set loss.mtp_input=after_norm.",
-        ]
+    def as_trained(self, seq_len: int, loss: LossConfig) -> Self:
+        config = super().as_trained(seq_len, loss)
+        if not (self.num_nextn_predict_layers and loss.mtp_weight):
+            return config
+        return config.model_copy(update={"mtp_input": None if loss.mtp_input == "after_norm" else loss.mtp_input})
+
+    def to_transformers(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_transformers().items() if key != "mtp_input" or value}
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -267,11 +307,17 @@ class MtpConfig(DecoderConfig):
         return f"model.layers.{self.num_hidden_layers}."
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+def mean_keys(seq_len: int, most: int | None) -> float:
+    """The keys that a query reads, if none reads more than `most`. The first queries have fewer."""
+    most = min(most or seq_len, seq_len)
+    return most - most * (most - 1) / (2 * seq_len)
+
+
+@jax.jit(static_argnums=(0, 1, 2, 3, 4))
 def _make_block(
-    config: DecoderConfig, axes: MeshAxes, has_indexer: bool, has_experts: bool, key: Key[Array, ""]
+    config: DecoderConfig, axes: MeshAxes, has_indexer: bool, has_experts: bool, window: int | None, key: Key[Array, ""]
 ) -> Block:
     """Traced once for all blocks of a kind."""
     make = WeightFactory(config.initializer_range, nnx.Rngs(key), axes)
     mlp = config.experts(make) if has_experts else GatedMlp(config.hidden_size, config.intermediate_size, make)
-    return Block(config.hidden_size, config.rms_norm_eps, config.attention(make, has_indexer), mlp)
+    return Block(config.hidden_size, config.rms_norm_eps, config.attention(make, has_indexer, window), mlp)

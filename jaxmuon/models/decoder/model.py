@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmuon.models.family import ModelConfig
+from jaxmuon.models.inputs import as_mask, as_tokens, check_vocabulary
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.grouped_attention import GroupedAttention
@@ -96,11 +97,22 @@ class Decoder(nnx.Module):
         """The module that gives the logits."""
         return self.embed if self.head is None else self.head
 
-    def __call__(self, input_ids: Any) -> Logits:
-        """Maps integers [batch, seq] to float32 logits for the next token at each position."""
-        if (tokens := jnp.asarray(input_ids)).ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(f"input_ids must be integers [batch, seq], but are {tokens.dtype} {list(tokens.shape)}.")
-        x, selected = self.embed(tokens), None
+    def __call__(self, input_ids: Any, attention_mask: Any = None) -> Logits:
+        """Maps integers [batch, seq] to float32 logits for the next token at each position.
+
+        `attention_mask` is 1 for a token and 0 for padding, on either side. A row's tokens get the logits that they
+        would alone. Under `jit`, where its value is not known, a token outside the vocabulary gives NaN.
+        """
+        tokens = as_tokens(input_ids)
+        is_real = as_mask(attention_mask, tokens.shape)
+        check_vocabulary(tokens, is_real, self.embed.vocab)
+        documents = None
+        if attention_mask is not None:
+            tokens = jnp.where(is_real, tokens, 0)
+            positions = jnp.where(is_real, jnp.cumsum(is_real, axis=1) - 1, jnp.arange(tokens.shape[1]))
+            documents = Documents(positions, jnp.where(is_real, 0, -1))
+        x = self.embed(jnp.asarray(tokens))
+        selected = None
         for block in self.layers:
-            x, _, _, selected = block(x, selected=selected)
+            x, _, _, selected = block(x, documents, selected)
         return logits(self.norm(x), self.output.vectors)

@@ -7,7 +7,6 @@ import pydantic
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig
 from jaxmuon.models.family import register
 from jaxmuon.models.limits import Length
-from jaxmuon.models.settings import LossConfig
 
 
 @register
@@ -28,7 +27,7 @@ class LlamaConfig(GroupedAttentionConfig):
 
 @register
 class MistralConfig(GroupedAttentionConfig):
-    """Llama, for sequences that fit in the sliding window, if there is one."""
+    """Llama, with a sliding window in every layer, if there is one."""
 
     architecture = "MistralForCausalLM"
 
@@ -36,16 +35,8 @@ class MistralConfig(GroupedAttentionConfig):
     max_position_embeddings: Length = 131072
     sliding_window: Length | None = 4096
 
-    def attention_options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
-
-    def for_training(self, seq_len: int, loss: LossConfig) -> Self:
-        if (window := self.sliding_window) and seq_len > window:
-            raise ValueError(
-                f"data.seq_len is {seq_len}, but a model.sliding_window that cuts a sequence short is not implemented. "
-                f"Set data.seq_len to {window}, or model.sliding_window to null to attend to all of it."
-            )
-        return super().for_training(seq_len, loss)
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window
 
     @classmethod
     def small_sizes(cls, unit: int, tensor: int, expert: int) -> dict[str, Any]:

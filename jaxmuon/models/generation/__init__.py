@@ -1,7 +1,16 @@
 """Continues sequences of tokens. Of these names only `generate` is public, and the others serve the command."""
 
-from jaxmuon.models.generation.loop import generate, stream_tokens
-from jaxmuon.models.generation.sampling import check_sampling
+from jaxmuon.models.generation.loop import generate, stream_tokens, token_budget
+from jaxmuon.models.generation.settings import check_asked, choose_settings, parse_generation_config
 from jaxmuon.models.generation.stopping import Stopping, stopping_of
 
-__all__ = ["Stopping", "check_sampling", "generate", "stopping_of", "stream_tokens"]
+__all__ = [
+    "Stopping",
+    "check_asked",
+    "choose_settings",
+    "generate",
+    "parse_generation_config",
+    "stopping_of",
+    "stream_tokens",
+    "token_budget",
+]

@@ -32,9 +32,13 @@ LARGEST_GROUP = 8  # Each program costs a call for every token, and each block i
 
 
 class CachedDecoder:
-    """Maps sequences to the logits of their next tokens. Each call's sequences are the last's and one token more."""
+    """Maps sequences to the logits of their next tokens. Each call's sequences are the last's and one token more.
 
-    def __init__(self, model: Decoder) -> None:
+    Each row begins with so many places of `padding`.
+    """
+
+    def __init__(self, model: Decoder, padding: Int[np.ndarray, " batch"]) -> None:
+        self._padding = jax.device_put(padding.astype(np.int32))
         self.vocab_size, self._rope = model.embed.vocab, model.layers[0].self_attn.rope
         self._embed = _bind(_embed, model.embed)
         groups = _equal_groups(list(model.layers))
@@ -66,7 +70,9 @@ class CachedDecoder:
     def _extend(self, tokens: Int[np.ndarray, "batch new"], start: int, length: int) -> Hidden:
         x, selected, place = self._embed(tokens), None, jax.device_put((np.int32(start), np.int32(length)))
         for group, run in enumerate(self._groups):
-            x, selected, self._caches[group] = run(x, selected, self._caches[group], *place, self._capacity)
+            x, selected, self._caches[group] = run(
+                x, selected, self._caches[group], *place, self._padding, self._capacity
+            )
         return x
 
 
@@ -91,11 +97,13 @@ def _run_blocks(
     caches: list[Arrays],
     start: Position,
     length: Position,
+    padding: Int[Array, " batch"],
     capacity: int,
 ) -> tuple[Hidden, Selected | None, list[Arrays]]:
-    positions, extended = start + jnp.arange(x.shape[1]), []
+    slots = start + jnp.arange(x.shape[1])
+    extended = []
     for block, arrays in zip(blocks, caches, strict=True):
-        cache = LayerCache(arrays, capacity, positions, length)
+        cache = LayerCache(arrays, capacity, slots, length, padding)
         x, _, _, selected = block(x, selected=selected, cache=cache)
         extended.append(cache.arrays)
     return x, selected, extended

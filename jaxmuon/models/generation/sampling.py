@@ -1,25 +1,20 @@
 """From logits to the next token: the likeliest, or a sample from the nucleus (Holtzman et al., arXiv 1904.09751)."""
 
-import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxmuon.models.generation.settings import GenerationSettings
+
 NextLogits = Float[Array, "batch vocab"]
 NextTokens = Int[Array, " batch"]
 Scalar = Float[Array, ""] | float
 
 
-def check_sampling(max_tokens: Any, temperature: Any, top_p: Any) -> None:
-    if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
-        raise ValueError(f"max_tokens is {max_tokens!r}, but must be an integer, 0 or more.")
-    if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
-        raise ValueError(f"temperature is {temperature!r}, but must be 0, which is greedy, or a finite number above.")
-    if not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
-        raise ValueError(f"top_p is {top_p!r}, but must be above 0 and at most 1, which keeps every token.")
+NOT_FINITE = -1
+"""In place of a token, for a row whose logits give no choice."""
 
 
 def check_key(key: Any) -> None:
@@ -29,10 +24,12 @@ def check_key(key: Any) -> None:
         raise ValueError(f"key is {key!r}, but a temperature above 0 needs one random key, such as jax.random.key(0).")
 
 
-def choose(logits: NextLogits, temperature: float, top_p: float, key: Any, step: int) -> NextTokens:
-    if temperature == 0:
-        return jnp.argmax(logits, axis=-1)
-    return _sample(logits, float(temperature), None if top_p == 1 else float(top_p), key, step)
+def choose(logits: NextLogits, settings: GenerationSettings, key: Any, step: int) -> NextTokens:
+    if settings.temperature == 0:
+        return _likeliest(logits)
+    top_p = None if settings.top_p == 1 else float(settings.top_p)
+    top_k = min(settings.top_k, logits.shape[-1])
+    return _sample(logits, float(settings.temperature), top_p, float(settings.min_p), key, step, top_k=top_k)
 
 
 def nucleus(logits: NextLogits, top_p: Scalar) -> NextLogits:
@@ -52,7 +49,34 @@ def nucleus(logits: NextLogits, top_p: Scalar) -> NextLogits:
 
 
 @jax.jit
-def _sample(logits: NextLogits, temperature: Scalar, top_p: Scalar | None, key: Array, step: Array | int) -> NextTokens:
+def _likeliest(logits: NextLogits) -> NextTokens:
+    return _unless_not_finite(logits, jnp.argmax(logits, axis=-1))
+
+
+@jax.jit(static_argnames="top_k")
+def _sample(
+    logits: NextLogits,
+    temperature: Scalar,
+    top_p: Scalar | None,
+    min_p: Scalar,
+    key: Array,
+    step: Array | int,
+    *,
+    top_k: int,
+) -> NextTokens:
+    """The filters come in transformers' order."""
     gaps = logits - logits.max(-1, keepdims=True)
     scaled = jnp.where(gaps == 0, 0, gaps / temperature)  # A tiny temperature is 0 in float32.
-    return jax.random.categorical(jax.random.fold_in(key, step), scaled if top_p is None else nucleus(scaled, top_p))
+    if top_k:
+        best, _ = jax.lax.top_k(scaled, top_k)
+        scaled = jnp.where(scaled >= best[:, -1:], scaled, -jnp.inf)
+    if top_p is not None:
+        scaled = nucleus(scaled, top_p)
+    scaled = jnp.where(scaled >= jnp.log(min_p), scaled, -jnp.inf)
+    return _unless_not_finite(logits, jax.random.categorical(jax.random.fold_in(key, step), scaled))
+
+
+def _unless_not_finite(logits: NextLogits, tokens: NextTokens) -> NextTokens:
+    """A token may be ruled out by -inf, but not all of them."""
+    is_sound = jnp.all(logits < jnp.inf, axis=-1) & jnp.any(logits > -jnp.inf, axis=-1)
+    return jnp.where(is_sound, tokens, NOT_FINITE)

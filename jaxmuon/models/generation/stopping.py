@@ -1,9 +1,8 @@
 """The tokens at which a model stops."""
 
-import json
 from typing import Any, NamedTuple
 
-from jaxmuon.models.hf.generation import GENERATION_CONFIG
+from jaxmuon.models.generation.settings import generation_config_of
 
 
 class Stopping(NamedTuple):
@@ -20,7 +19,7 @@ class Stopping(NamedTuple):
 
 def stopping_of(model: Any) -> Stopping:
     """Each setting is that of the generation config that the model was loaded with, or else of its own config."""
-    generation = json.loads(dict(getattr(model, "companion_files", ())).get(GENERATION_CONFIG, "{}"))
+    generation = generation_config_of(model)
 
     def tokens(name: str) -> tuple[int, ...]:
         if (value := generation.get(name)) is None:

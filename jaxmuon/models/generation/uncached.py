@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxmuon.models.batch import Tokens
 from jaxmuon.models.family import model_code
@@ -18,9 +18,13 @@ _NEEDS = "generate needs an nnx.Module whose __call__ maps tokens [batch, seq] t
 
 
 class UncachedModel:
-    """Pads to a power of two, but not past the `longest` sequence, as the model may have no further positions."""
+    """Pads to a power of two, but not past the `longest` sequence, as the model may have no further positions.
 
-    def __init__(self, model: Any, longest: int) -> None:
+    The `padding` with which each row begins is moved to its end, where a causal model does not see it.
+    """
+
+    def __init__(self, model: Any, longest: int, padding: Int[np.ndarray, " batch"]) -> None:
+        self._padding = padding
         if not (isinstance(model, nnx.Module) and _takes_one_argument(model)):
             raise ValueError(f"{_NEEDS}, but a {type(model).__name__} is none. Give your model such a method.")
         self._model, self._longest = nnx.clone(model), longest
@@ -33,8 +37,9 @@ class UncachedModel:
 
     def __call__(self, sequences: Sequences) -> NextLogits:
         length = sequences.shape[1]
-        padded = np.pad(sequences, [(0, 0), (0, min(bucket(length), self._longest) - length)])
-        return _logits_at(self._model, jax.device_put(padded), length - 1)
+        from_start = np.take_along_axis(sequences, (np.arange(length) + self._padding[:, None]) % length, axis=1)
+        padded = np.pad(from_start, [(0, 0), (0, min(bucket(length), self._longest) - length)])
+        return _logits_at(self._model, jax.device_put(padded), length - 1 - self._padding)
 
 
 def _takes_one_argument(model: Any) -> bool:
@@ -46,5 +51,5 @@ def _takes_one_argument(model: Any) -> bool:
 
 
 @nnx.jit
-def _logits_at(model: Any, tokens: Tokens, position: Array | int) -> NextLogits:
-    return model(tokens)[:, position].astype(jnp.float32)
+def _logits_at(model: Any, tokens: Tokens, positions: Int[Array, " batch"]) -> NextLogits:
+    return model(tokens)[jnp.arange(len(tokens)), positions].astype(jnp.float32)

@@ -8,5 +8,14 @@ from jaxmuon.models.hf.folders import (
     pretrained_config,
     write_model,
 )
+from jaxmuon.models.hf.generation import with_special_tokens
 
-__all__ = ["SHARD_BYTES", "PretrainedWeights", "companion_files", "model_with", "pretrained_config", "write_model"]
+__all__ = [
+    "SHARD_BYTES",
+    "PretrainedWeights",
+    "companion_files",
+    "model_with",
+    "pretrained_config",
+    "with_special_tokens",
+    "write_model",
+]

@@ -19,6 +19,7 @@ from jaxmuon.models.axes import UNSHARDED
 from jaxmuon.models.family import ModelConfig, abstract_model
 from jaxmuon.models.hf.config_json import config_json, read_config
 from jaxmuon.models.hf.generation import GENERATION_CONFIG, generation_config
+from jaxmuon.models.hf.json_files import read_json
 from jaxmuon.models.hf.tensor_files import INDEX, indexed_files, open_tensors
 from jaxmuon.models.hf.writing import Tensor, write_folder
 from jaxmuon.models.weights import declaration_of, dtype_of, variables_by_path
@@ -131,7 +132,10 @@ def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
     def tensor_names() -> Collection[str]:
         return indexed_files(folder) or open_tensors(fetch(name, commit, _WEIGHTS).folder)
 
-    config = read_config(folder / "config.json", name).for_tensors(lambda tensor: tensor in tensor_names())
+    def has_tensor(tensor: str) -> bool:
+        return tensor in tensor_names() or tensor.removeprefix("model.") in tensor_names()
+
+    config = read_config(folder / "config.json", name).for_tensors(has_tensor)
     return config.model_copy(update={"revision": commit})
 
 
@@ -146,10 +150,15 @@ class PretrainedWeights:
 
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._folder, self._config = _fetch_weights(name, config.revision), config
-        self._files = open_tensors(self._folder)
+        self._files = config.tensor_views(open_tensors(self._folder))
         for tensor in config.required_tensors():
             self._check_present(tensor)
         self._variables = variables_by_path(abstract_model(config))
+        self._stored_variables = self._variables
+        stored_vocab_size = read_json(self._folder / "config.json").get("vocab_size")
+        if isinstance(stored_vocab_size, int) and 0 < stored_vocab_size < config.vocab_size:
+            stored_config = config.model_copy(update={"vocab_size": stored_vocab_size})
+            self._stored_variables = variables_by_path(abstract_model(stored_config))
         # A tied weight may be stored under any of its names.
         self._stored_as = {
             original: copy
@@ -170,17 +179,17 @@ class PretrainedWeights:
         if "{}" in (name := self._config.tensor_name(path)):
             experts = range(self._variables[path].shape[0])[index[0] if index else slice(None)]
             return np.stack([self._tensor(name.format(expert)).T[index[1:]] for expert in experts])
-        return (self._tensor(name).T if path.endswith("/kernel") else self._tensor(name))[index]
+        weight = self._tensor(name).T if path.endswith("/kernel") else self._tensor(name)
+        return _grown(weight, self._variables[path].shape)[index]
 
     def read_all(self) -> Iterator[tuple[str, np.ndarray]]:
         return ((path, self.read(path)) for path in self._variables)
 
     def _tensor(self, name: str) -> np.ndarray:
-        stored = self._stored_as.get(name, name)
-        return self._files[stored].get_tensor(stored)
+        return self._files[self._stored_as.get(name, name)].read()
 
     def _tensor_shapes(self, path: str) -> dict[str, tuple[int, ...]]:
-        name, shape = self._config.tensor_name(path), self._variables[path].shape
+        name, shape = self._config.tensor_name(path), self._stored_variables[path].shape
         if "{}" in name:
             experts, n_in, n_out = shape
             return {name.format(expert): (n_out, n_in) for expert in range(experts)}
@@ -192,13 +201,13 @@ class PretrainedWeights:
 
     def _check(self, name: str, shape: tuple[int, ...], is_float: bool) -> None:
         self._check_present(name)
-        header = self._files[name].get_slice(name)
-        if is_float and header.get_dtype() not in ("BF16", "F16", "F32", "F64"):  # First, as packing changes shapes.
+        found = self._files[name]
+        if is_float and found.dtype not in ("BF16", "F16", "F32", "F64"):  # First, as packing changes shapes.
+            raise ValueError(f"{name} in {self._folder} is quantised as {found.dtype}. Use an unquantised release.")
+        if found.shape != shape:
             raise ValueError(
-                f"{name} in {self._folder} is quantised as {header.get_dtype()}. Use an unquantised release."
+                f"{name} in {self._folder} has shape {found.shape}, but the model's config calls for {shape}."
             )
-        if (found := tuple(header.get_shape())) != shape:
-            raise ValueError(f"{name} in {self._folder} has shape {found}, but the model's config calls for {shape}.")
 
     def _is_unused(self, name: str) -> bool:
         return self._config.is_unused_tensor(name, self._files.__contains__)
@@ -216,6 +225,14 @@ class PretrainedWeights:
                 f"{self._folder} has the tensor {name}, which differs from {original} although the model's config "
                 "ties them. Untie them there, or remove the one that is stale."
             )
+
+
+def _grown(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """New tokens start at the mean of the others, so that none of their logits is above the largest so far."""
+    if weight.shape == shape:
+        return weight
+    padding = [(0, wanted - stored) for stored, wanted in zip(weight.shape, shape, strict=True)]
+    return np.pad(weight.astype(np.float32), padding, mode="mean")
 
 
 def _fetch_weights(name: str, revision: str | None) -> Path:

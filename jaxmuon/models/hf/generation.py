@@ -1,8 +1,11 @@
-"""A model's settings for generating text, such as its stop tokens. They change no logit, and are only carried along."""
+"""A model's settings for generating text, such as its stop tokens. They change no logit."""
 
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from jaxmuon.models.family import ModelConfig
 from jaxmuon.models.hf.json_files import read_json, to_json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -53,6 +56,15 @@ _OTHERS = {
 }
 GENERATION_KEYS = frozenset(_SAMPLING | _LENGTH | _SEARCH | _PENALTIES | _FORCED_AND_BARRED | _OTHERS)
 _SPECIAL_TOKENS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+
+
+def with_special_tokens(files: Mapping[str, bytes], before: ModelConfig, now: ModelConfig) -> dict[str, bytes]:
+    """A model's further files, once its config has changed. A generation config goes before `config.json`."""
+    old, new = (config.model_dump(mode="json", include=_SPECIAL_TOKENS) for config in (before, now))
+    changed = {key: token for key, token in new.items() if token != old.get(key)}
+    if not (changed and GENERATION_CONFIG in files):
+        return dict(files)
+    return {**files, GENERATION_CONFIG: to_json(json.loads(files[GENERATION_CONFIG]) | changed)}
 
 
 def generation_config(folder: Path) -> bytes | None:

@@ -1,13 +1,16 @@
 """Reads a folder's safetensors files, whole or in shards."""
 
+import functools
 import os
 import reprlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 
 from jaxmuon.models.hf.json_files import read_json
+from jaxmuon.models.tensors import StoredTensor
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_INDEX_BYTES = 2**26  # Some 700,000 tensors.
@@ -27,14 +30,22 @@ def indexed_files(folder: Path) -> dict[str, str] | None:
     return places
 
 
-def open_tensors(folder: Path) -> dict[str, Any]:
-    """Maps each tensor's name to its memory-mapped file. Of several that hold it, that is the one in the index."""
-    places, files = indexed_files(folder) or {}, {}
-    for name in sorted(set(places.values()) or {WHOLE}):
-        file = _open(folder, name)
-        names = file.keys()
-        files |= {tensor: file for tensor in names if tensor not in files or places.get(tensor) == name}
-    return files
+def open_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """From memory-mapped files. Of several that hold a tensor, the one in the index counts."""
+    places = indexed_files(folder) or {}
+    tensors = {}
+    for file_name in sorted(set(places.values()) or {WHOLE}):
+        file = _open(folder, file_name)
+        for name in file.keys():  # noqa: SIM118  It is no dict.
+            if name not in tensors or places.get(name) == file_name:
+                header = file.get_slice(name)
+                read = functools.partial(_read, file, name)
+                tensors[name] = StoredTensor(tuple(header.get_shape()), header.get_dtype(), read)
+    return tensors
+
+
+def _read(file: Any, name: str, *index: slice) -> np.ndarray:
+    return file.get_slice(name)[index] if index else file.get_tensor(name)
 
 
 def _stays_inside(name: str) -> bool:

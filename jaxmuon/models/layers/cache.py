@@ -19,27 +19,34 @@ class LayerCache:
         arrays: By name, each as `[batch, ..., capacity, dim]`, so that a head's keys are one matrix. The first call of
             a layer makes them.
         capacity: The positions that they have room for.
-        positions: Those of the new tokens, which are consecutive and the same in every row.
-        length: That of the whole sequence, without padding. Only dynamic RoPE depends on it.
+        slots: Those of the new tokens, which are consecutive and the same in every row.
+        length: That of the whole sequence, without what fills its last chunk. Only dynamic RoPE depends on it.
+        padding: The slots before each row's first token.
     """
 
     arrays: Arrays
     capacity: int
-    positions: Int[Array, " new"]
+    slots: Int[Array, " new"]
     length: Int[Array, ""]
+    padding: Int[Array, " batch"]
+
+    @property
+    def positions(self) -> Int[Array, "batch new"]:
+        return self.slots - self.padding[:, None]
 
     def extend(self, name: str, new: Float[Array, "batch new *rest"]) -> Float[Array, "batch capacity *rest"]:
         """Stores the new tokens' entries, and returns those of all positions. Mask the later ones with `visible`."""
         new = jnp.moveaxis(new, 1, -2)
         if name not in self.arrays:
             self.arrays[name] = jnp.zeros_like(new, shape=(*new.shape[:-2], self.capacity, new.shape[-1]))
-        self.arrays[name] = write_in_place(self.arrays[name], new, self.positions)
+        self.arrays[name] = write_in_place(self.arrays[name], new, self.slots)
         return jnp.moveaxis(self.arrays[name], -2, 1)
 
     def visible(self, window: int | None = None) -> Mask:
-        """A new token sees itself and those before it, up to a sliding `window` in all."""
-        distance = self.positions[None, :, None] - jnp.arange(self.capacity)
-        return (distance >= 0) & (distance < (window or self.capacity))
+        """A new token sees itself and the tokens before it, up to a sliding `window` in all."""
+        distance = self.slots[None, :, None] - jnp.arange(self.capacity)
+        is_token = jnp.arange(self.capacity) >= self.padding[:, None, None]
+        return (distance == 0) | (is_token & (distance > 0) & (distance < (window or self.capacity)))
 
 
 def with_capacity(arrays: Arrays, capacity: int) -> Arrays:

@@ -25,11 +25,17 @@ class ClippableAttention(nnx.Module):
         raise NotImplementedError
 
     def attend_to_all(
-        self, queries: Heads, keys: Keys, values: Values, documents: Documents | None, scale: float
+        self,
+        queries: Heads,
+        keys: Keys,
+        values: Values,
+        documents: Documents | None,
+        scale: float,
+        window: int | None = None,
     ) -> tuple[Mixed, Peaks | None]:
         if self.sows_logits:
-            return attention_with_peaks(queries, keys, values, documents, scale=scale)
-        return attention(queries, keys, values, documents, scale=scale), None
+            return attention_with_peaks(queries, keys, values, documents, scale=scale, window=window)
+        return attention(queries, keys, values, documents, scale=scale, window=window), None
 
     def sow_logits(self, peaks: Peaks | None) -> None:
         if peaks is not None:

@@ -7,7 +7,7 @@ from jaxtyping import Array
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.layers.indexer import Attended, Indexer
+from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
 from jaxmuon.models.ops.cached_attention import cached_attention
@@ -27,7 +27,7 @@ class GroupedAttention(ClippableAttention):
         head_size: The width of each head.
         bias: Whether queries, keys and values have one.
         qk_norm_eps: With it, each query and key head is normalised before RoPE (QK-norm).
-        sliding_window: The most keys that a query reads. Without a cache, longer sequences are refused.
+        sliding_window: The most keys that a query reads.
         rope: For queries and keys.
         indexer: Selects the keys that a query reads.
         make: Makes the weights.
@@ -67,8 +67,6 @@ class GroupedAttention(ClippableAttention):
         """Without an indexer, it reads the keys that an earlier layer `selected`, or else all."""
         whole = self.axes.all_gather(x)
         batch, seq, _ = whole.shape
-        if cache is None and self.sliding_window and seq > self.sliding_window:
-            raise ValueError(f"{seq} tokens exceed sliding_window = {self.sliding_window}, which is not implemented.")
         queries, keys, values = (
             proj(whole).reshape(batch, seq, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj)
         )
@@ -83,13 +81,15 @@ class GroupedAttention(ClippableAttention):
             mixed = cached_attention(queries, keys, values, cache.visible(self.sliding_window), selected, scale=scale)
             losses = peaks = None
         elif index is None and selected is None:
-            (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
+            window = self.sliding_window if seq > (self.sliding_window or seq) else None
+            mixed, peaks = self.attend_to_all(queries, keys, values, documents, scale, window)
+            losses = None
         else:
             options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
             mixed, losses, peaks = masked_attention(queries, keys, values, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        return Attended(output, None if losses is None else losses.mean(), selected)
+        return Attended(output, mean_without_padding(losses, documents), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         if self.q_norm:  # It would undo any scaling of the projection, and all heads share its gain.

@@ -14,7 +14,7 @@ from jaxmuon.models.layers.norm import layer_norm
 from jaxmuon.models.layers.rope import Rope
 from jaxmuon.models.ops.causal import Documents
 from jaxmuon.models.ops.index_scores import IndexerProjections
-from jaxmuon.models.ops.key_selection import Selected, best_keys, select_keys
+from jaxmuon.models.ops.key_selection import Losses, Selected, best_keys, select_keys
 
 _NORM_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 
@@ -25,6 +25,13 @@ class Attended(NamedTuple):
     output: Hidden
     indexer_loss: Float[Array, ""] | None
     selected: Selected | None
+
+
+def mean_without_padding(losses: Losses | None, documents: Documents | None) -> Float[Array, ""] | None:
+    """The mean of an indexer's losses over all positions, with 0 for padding."""
+    if losses is None:
+        return None
+    return jnp.mean(losses if documents is None else losses * documents.is_real)
 
 
 class Indexer(nnx.Module):

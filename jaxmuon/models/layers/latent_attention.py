@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.layers.indexer import Attended, Indexer
+from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Places, Rope
 from jaxmuon.models.ops.cached_attention import cached_latent_attention
@@ -98,9 +98,7 @@ class LatentAttention(ClippableAttention):
             mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        if losses is not None and documents is not None:
-            losses *= documents.is_real
-        return Attended(output, None if losses is None else losses.mean(), selected)
+        return Attended(output, mean_without_padding(losses, documents), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         """The rotary key serves all heads, so the rotary query takes the whole factor."""

@@ -29,12 +29,14 @@ from jaxmuon.models.ops.recompute import PRODUCT, named
 TOLERANCE = 0.06  # Attention rounds its weights and their gradients on the way, and not only its results.
 
 
-def _reference(queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float) -> Mixed:
+def _reference(
+    queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float, window: int | None = None
+) -> Mixed:
     def attend_block(queries: Heads, key_side: tuple[Keys, Values], visible: Mask) -> Mixed:
         mixed, *_ = attend(queries, *key_side, visible, scale)
         return mixed
 
-    return named(PRODUCT, map_queries(attend_block, queries, (keys, values), documents))
+    return named(PRODUCT, map_queries(attend_block, queries, (keys, values), documents, window))
 
 
 def _reference_with_peaks(
@@ -45,23 +47,27 @@ def _reference_with_peaks(
     documents: Documents | None,
     *,
     scale: float,
+    window: int | None = None,
 ) -> tuple[Mixed, Peaks]:
     def attend_block(queries: Heads, key_side: tuple[Keys, Values], visible: Mask) -> tuple[Mixed, Peaks]:
         mixed, _, logits = attend(queries, *key_side, visible, scale)
         return mixed, peaks_of(logits, reduce)
 
-    return named(PRODUCT, map_queries(attend_block, queries, (keys, values), documents))
+    return named(PRODUCT, map_queries(attend_block, queries, (keys, values), documents, window))
 
 
 def _cudnn(
-    queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float
+    queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float, window: int | None = None
 ) -> tuple[Mixed, Peaks]:
-    visible = documents and visible_keys(documents, queries.shape[1])
+    visible = None
+    if documents or window:
+        batch, length, *_ = queries.shape
+        visible = jnp.broadcast_to(visible_keys(documents, length, window), (batch, length, length))
     return attention_cudnn.masked(queries, keys, values, visible, scale)
 
 
 def _cudnn_packed(
-    queries: Heads, keys: Keys, values: Values, documents: Documents, *, scale: float
+    queries: Heads, keys: Keys, values: Values, documents: Documents, *, scale: float, window: None = None
 ) -> tuple[Mixed, Peaks]:
     return attention_cudnn.packed(queries, keys, values, documents, scale)
 
@@ -75,13 +81,13 @@ def cudnn_takes(architecture: Architecture, queries: Any, value_dim: int, has_ma
 
 
 def _cudnn_kernels(architecture: Architecture) -> list[Kernel]:
-    def fits(queries: Any, keys: Any, values: Any, documents: Any, **_: Any) -> bool:
-        return cudnn_takes(architecture, queries, values.shape[-1], has_mask=documents is not None)
+    def fits(queries: Any, keys: Any, values: Any, documents: Any, window: int | None = None, **_: Any) -> bool:
+        return cudnn_takes(architecture, queries, values.shape[-1], has_mask=bool(documents or window))
 
-    def fits_packed(queries: Any, keys: Any, values: Any, documents: Any, **_: Any) -> bool:
+    def fits_packed(queries: Any, keys: Any, values: Any, documents: Any, window: int | None = None, **_: Any) -> bool:
         # One array of int32 offsets serves the queries and the output, and one the keys and the values.
         has_offsets = keys.shape == values.shape and math.prod(queries.shape) < 2**31
-        return documents is not None and has_offsets and fits(queries, keys, values, documents)
+        return documents is not None and not window and has_offsets and fits(queries, keys, values, documents)
 
     whole = Kernel("cuDNN attention", (architecture,), _cudnn, fits)
     if architecture == "ampere":
@@ -93,15 +99,15 @@ def _cudnn_kernels(architecture: Architecture) -> list[Kernel]:
 
 
 def _pallas(
-    queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float
+    queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float, window: None = None
 ) -> tuple[Mixed, Peaks]:
     from jaxmuon.models.ops.attention_tpu import flash_attention  # Pallas takes a second to import.
 
     return flash_attention(queries, keys, values, documents and documents.segment_ids, scale)
 
 
-def _fits_pallas(queries: Any, keys: Any, values: Any, *_: Any, **__: Any) -> bool:
-    return queries.dtype == jnp.bfloat16 and max(queries.shape[-1], values.shape[-1]) <= 256
+def _fits_pallas(queries: Any, keys: Any, values: Any, *_: Any, window: int | None = None, **__: Any) -> bool:
+    return not window and queries.dtype == jnp.bfloat16 and max(queries.shape[-1], values.shape[-1]) <= 256
 
 
 def sample_documents(key: Array, documents: Documents | None) -> Documents | None:
@@ -114,26 +120,28 @@ def sample_documents(key: Array, documents: Documents | None) -> Documents | Non
     return Documents(places - starts, starts)
 
 
-def _sample(key: Array, queries: Any, keys: Any, values: Any, documents: Any, *, scale: float) -> tuple[Any, ...]:
+def _sample(
+    key: Array, queries: Any, keys: Any, values: Any, documents: Any, *, scale: float, **_: Any
+) -> tuple[Any, ...]:
     queries, keys, values = normal_like(key, (queries, keys, values))
     gain = 1 / (scale * math.sqrt(queries.shape[-1]))  # Logits of unit variance.
     return gain * queries, keys, values, sample_documents(key, documents)
 
 
-def _sample_many_documents(key: Array, *types: Any, scale: float) -> tuple[Any, ...]:
+def _sample_many_documents(key: Array, *types: Any, scale: float, **_: Any) -> tuple[Any, ...]:
     """Of two tokens each. So many are not packed, but masked."""
     *heads, documents = _sample(key, *types, scale=scale)
     places = jnp.broadcast_to(jnp.arange(documents.positions.shape[1]), documents.positions.shape)
     return *heads, Documents(places % 2, places // 2)
 
 
-def _with_constant_logsumexp(run: Callable[..., Any], *arguments: Any, scale: float) -> tuple[Mixed, Peaks]:
-    mixed, logsumexp = run(*arguments, scale=scale)
+def _with_constant_logsumexp(run: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Mixed, Peaks]:
+    mixed, logsumexp = run(*arguments, **options)
     return mixed, jax.lax.stop_gradient(logsumexp)
 
 
-def _without_logsumexp(run: Callable[..., Any], *arguments: Any, scale: float) -> Mixed:
-    mixed, _ = run(*arguments, scale=scale)
+def _without_logsumexp(run: Callable[..., Any], *arguments: Any, **options: Any) -> Mixed:
+    mixed, _ = run(*arguments, **options)
     return mixed
 
 
@@ -157,8 +165,8 @@ attention_with_logsumexp = Op(
 )
 
 
-def attention_with_peaks(*arguments: Any, scale: float) -> tuple[Mixed, Peaks]:
+def attention_with_peaks(*arguments: Any, **options: Any) -> tuple[Mixed, Peaks]:
     """Takes what `attention` does. A kernel gives the logsumexp, which is above the peak by at most log(keys)."""
-    if attention_with_logsumexp.kernel_for(*arguments, scale=scale):
-        return attention_with_logsumexp(*arguments, scale=scale)
-    return _reference_with_peaks(jnp.max, *arguments, scale=scale)
+    if attention_with_logsumexp.kernel_for(*arguments, **options):
+        return attention_with_logsumexp(*arguments, **options)
+    return _reference_with_peaks(jnp.max, *arguments, **options)

@@ -41,18 +41,27 @@ class Documents(NamedTuple):
         return self.segment_ids >= 0
 
 
-def visible_keys(documents: Documents | None, length: int) -> Mask:
+def visible_keys(documents: Documents | None, length: int, window: int | None = None) -> Mask:
     """For a whole sequence at once."""
     is_earlier = jnp.tri(length, dtype=bool)[None]
+    if window:
+        is_earlier &= ~jnp.tri(length, k=-window, dtype=bool)[None]
     if documents is None:
         return is_earlier
     return is_earlier & (documents.segment_ids[:, :, None] == documents.segment_ids[:, None])
 
 
 def map_queries(
-    fn: Callable[[PyTree, PyTree, Mask], PyTree], queries: PyTree, keys: PyTree, documents: Documents | None
+    fn: Callable[[PyTree, PyTree, Mask], PyTree],
+    queries: PyTree,
+    keys: PyTree,
+    documents: Documents | None,
+    window: int | None = None,
 ) -> PyTree:
-    """`fn(queries, keys, visible)`, for a function that treats each query alone. Axis 1 is the sequence."""
+    """`fn(queries, keys, visible)`, for a function that treats each query alone. Axis 1 is the sequence.
+
+    A query sees at most a sliding `window` of keys, its own included.
+    """
     length = jax.tree.leaves(queries)[0].shape[1]
     width = BAND_UNIT * math.ceil(length / (BAND_UNIT * _BANDS))
     if documents is None:
@@ -61,6 +70,8 @@ def map_queries(
     def run_block(query_side: tuple[Documents, PyTree], key_side: tuple[Documents, PyTree]) -> PyTree:
         (here, queries), (there, keys) = query_side, key_side
         is_earlier = there.positions[:, None] <= here.positions[..., None]
+        if window:
+            is_earlier &= there.positions[:, None] > here.positions[..., None] - window
         return fn(queries, keys, is_earlier & (there.segment_ids[:, None] == here.segment_ids[..., None]))
 
     # `map_blocks` recomputes only where it loops, and a band of one block must not be saved either.
@@ -68,7 +79,8 @@ def map_queries(
 
     def run_band(start: int) -> PyTree:
         query_side = jax.tree.map(lambda x: x[:, start : start + width], (documents, queries))
-        key_side = jax.tree.map(lambda x: x[:, : start + width], (documents, keys))
+        first_key = max(start - window, 0) if window else 0
+        key_side = jax.tree.map(lambda x: x[:, first_key : start + width], (documents, keys))
         return map_blocks(run, query_side, key_side, QUERY_BLOCK)
 
     return jax.tree.map(lambda *bands: jnp.concatenate(bands, axis=1), *map(run_band, range(0, length, width)))

@@ -58,7 +58,8 @@ def export(
 
 def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:
     config = saved.manifest.stored_config()
-    model = _with_end_token(config.model, folder)
+    kept = folder.kept_files(folder.tokenizer) | folder.kept_files(folder.model_files)
+    model = _with_end_token(config.model.as_trained(config.data.seq_len, config.loss), folder)
     variables = variables_by_path(abstract_model(model))
     if changed := variables.keys() ^ saved.manifest.places.keys():
         raise ValueError(
@@ -67,7 +68,6 @@ def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ru
     dtypes = {path: dtype_of(variable, dtype) for path, variable in variables.items()}
     params = {path for path, variable in variables.items() if isinstance(variable, nnx.Param)}
     weights = _unless_ruined(saved, params) if refuse_ruined else saved.weights()
-    kept = {name: x.read_bytes() for name, x in (files_in(folder.tokenizer) | files_in(folder.model_files)).items()}
     if config.data.format == "chat":
         kept |= _stopping_after_a_turn(model, kept.get(_GENERATION_CONFIG), folder)
     write_model(model, weights, dtypes, dtype, out, SHARD_BYTES, kept)

@@ -11,7 +11,7 @@ from jaxmuon.models import ModelConfig
 from jaxmuon.training.config.files import dotted, validated
 from jaxmuon.training.config.renames import with_current_keys
 from jaxmuon.training.config.saved import METADATA_NAME, manifest_json
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.settings import STANDARD_LIBRARY, Config
 from jaxmuon.training.health import GoodStep
 
 FORMAT_VERSION = 2
@@ -84,8 +84,10 @@ class Manifest(NamedTuple):
 
     def stored_config(self) -> Config:
         """Keys that have been renamed since get their new names, and those added since get their defaults."""
+        data = self.config["data"]
+        path = data.get("path") or STANDARD_LIBRARY  # Earlier runs stored that as null.
         try:
-            return validated(Config, with_current_keys(self.config))
+            return validated(Config, with_current_keys(self.config | {"data": data | {"path": path}}))
         except ValueError as error:
             raise ValueError(f"In the checkpoint's config, {error}") from error
 
@@ -151,16 +153,6 @@ def check_steps(done: int, steps: int, budget: str, folder: Path) -> None:
         length = f"steps is {steps}" if budget == "steps" else f"{budget} gives {steps} steps"
         advice = f"Set steps to {done} or more" if budget == "steps" else f"Raise {budget}"
         raise ValueError(f"{length}, but the checkpoint in {folder} is at step {done}. {advice}, {NEW_FOLDER}")
-
-
-def check_data(saved: Manifest, identity: list[dict[str, Any]], folder: Path) -> None:
-    if [{"sha256": source["sha256"], "share": source["share"]} for source in saved.data] != identity:
-        before = saved.stored_config().data
-        source = before.path or "the standard library of the Python that started it"
-        raise ValueError(
-            f"data.path and data.tokenizer give other data than the checkpoint in {folder} was trained on. "
-            f"Use {source} as it was, with data.tokenizer={before.tokenizer or 'null'}, {NEW_FOLDER}"
-        )
 
 
 def changed_settings(saved: Manifest, config: Config) -> dict[str, tuple[Any, Any]]:

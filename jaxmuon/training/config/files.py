@@ -17,8 +17,14 @@ from jaxmuon.models.hf import pretrained_config
 from jaxmuon.training.config.errors import explain
 from jaxmuon.training.config.ops import check_op_names
 from jaxmuon.training.config.renames import with_current_keys
-from jaxmuon.training.config.saved import resumed_settings, run_and_step, where_it_now_is
-from jaxmuon.training.config.settings import BUDGETS, MAX_PARTS, Config, MeshConfig
+from jaxmuon.training.config.saved import (
+    check_is_run,
+    checkpoint_manifests,
+    resumed_settings,
+    run_and_step,
+    where_it_now_is,
+)
+from jaxmuon.training.config.settings import BUDGETS, MAX_PARTS, STANDARD_LIBRARY, Config, MeshConfig
 from jaxmuon.training.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -69,7 +75,7 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     if pretrained and isinstance(pretrained, str):
         refuse_url("model.pretrained", pretrained)
         settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
-    return settings
+    return _with_mtp_input(settings, resumed)
 
 
 def outline_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -91,10 +97,16 @@ def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[di
     layers.append(_Layer(changes))
     asked = defaults | _flatten(layers)
     resumed = resumed_settings(asked.get("output_dir"))
-    if isinstance(parent := asked.get("init_from"), str):
+    began_without_path = bool(resumed) and _section(resumed, "data").get("path") in (None, STANDARD_LIBRARY)
+    parent = asked.get("init_from")
+    if parent and isinstance(parent, str):
+        if not checkpoint_manifests(Path(os.path.expanduser(str(asked.get("output_dir"))))):
+            check_is_run(parent)
         resumed = resumed or resumed_settings(str(run_and_step(parent)[0]))
         layers = _with_model_of(resumed, layers)
     settings = defaults | _flatten([_as_begun(layer, resumed) for layer in layers])
+    if began_without_path and _section(settings, "data").get("path") is None:  # Which once meant Python's sources.
+        settings = _merge(settings, {"data": {"path": STANDARD_LIBRARY}})
     check_op_names(settings.get("kernels"))
     return settings, resumed
 
@@ -156,7 +168,23 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
 
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
-    return _without({key: value for key, value in settings.items() if key != "model"}, "data", ["tokenizer"])
+    """Nor what goes with one."""
+    rest = {key: value for key, value in settings.items() if key != "model"}
+    return _without(_without(rest, "data", ["tokenizer"]), "loss", ["mtp_input"])
+
+
+def _with_mtp_input(settings: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
+    """Unless it is set, a multi-token prediction layer is fed as it has been trained."""
+    model, loss = _section(settings, "model"), settings.get("loss", {})
+    if not isinstance(loss, dict) or "mtp_input" in loss:
+        return settings
+    if resumed:
+        trained = _section(resumed, "loss").get("mtp_input")
+    elif model.get("pretrained") and model.get("num_nextn_predict_layers"):
+        trained = model.get("mtp_input") or "after_norm"  # As transformers and vLLM feed a released one.
+    else:
+        trained = None
+    return settings | {"loss": loss | {"mtp_input": trained}} if trained else settings
 
 
 def _pretrained_model(asked: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
@@ -229,6 +257,8 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     new_model = _section(changes, "model")
     if new_model.get("pretrained"):
         base = _without_model(base)
+        if _section(base, "data").get("path") == STANDARD_LIBRARY:  # That was to demonstrate another model.
+            base = _without(base, "data", ["path"])
     if any(changes.get(budget) is not None for budget in BUDGETS):
         base = {key: value for key, value in base.items() if key not in BUDGETS}
     if "model_type" in new_model:

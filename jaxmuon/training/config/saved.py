@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from jaxmuon.data import refuse_url
 from jaxmuon.training.config.renames import with_current_keys
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.config.yaml_text import read_yaml
@@ -48,6 +49,19 @@ def run_and_step(name: str) -> tuple[Path, int | None]:
     if whole.name.isdecimal() and whole.parent.name == "checkpoints" and not (path / "checkpoints").is_dir():
         return whole.parent.parent, int(whole.name)
     return path, None
+
+
+def check_is_run(init_from: str) -> None:
+    """Before the model is read from it, or the mistake would show as one in the model."""
+    refuse_url("init_from", init_from)
+    path, _ = run_and_step(init_from)
+    if not (path / "checkpoints").is_dir():
+        raise ValueError(
+            f"init_from is {init_from}, which is neither a run's folder nor one of its checkpoints. To start from a "
+            "Hugging Face model, set model.pretrained."
+        )
+    if not checkpoint_manifests(path):
+        raise ValueError(f"init_from is {init_from}, but {path} has no checkpoint.")
 
 
 def resumed_settings(output_dir: Any) -> dict[str, Any]:

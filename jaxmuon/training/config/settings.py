@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 import jaxmuon
+from jaxmuon.data import RESERVED_ARGUMENTS
 from jaxmuon.models.family import ModelConfig, family_of
 from jaxmuon.models.settings import LossConfig, Settings
 from jaxmuon.optim.newton_schulz import Preconditioning, default_steps
@@ -17,6 +18,8 @@ MAX_SEQ_LEN = MAX_BATCH_SIZE = 2**24
 MAX_NEWTON_SCHULZ_STEPS = 100
 MAX_STEPS = 2**31 - 1
 BUDGETS = ("steps", "tokens", "epochs")
+STANDARD_LIBRARY = "python:stdlib"
+"""The `data.path` of a demonstration: the sources of the running Python's standard library."""
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -38,11 +41,24 @@ class DataConfig(Settings):
     seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)]
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
     mask_documents: bool = False
+    chat_template_kwargs: dict[str, pydantic.JsonValue] = Field(default_factory=dict)
+    ignored_fields: list[Name] = Field(default_factory=list)
+    max_dropped_fraction: Fraction = 0.01
 
     @property
     def has_documents(self) -> bool:
         """Whether a row is several sequences that cannot see each other."""
         return self.mask_documents or self.format == "chat"
+
+    @pydantic.model_validator(mode="after")
+    def _check_chat_settings(self) -> Self:
+        for key in ("chat_template_kwargs", "ignored_fields"):
+            if getattr(self, key) and self.format != "chat":
+                raise ValueError(f"{key} is set, but only data.format=chat reads it. Set that, or leave it out.")
+        for name in RESERVED_ARGUMENTS:
+            if name in self.chat_template_kwargs:
+                raise ValueError(f"chat_template_kwargs has {name}, which each chat gives. Leave it out.")
+        return self
 
 
 class BatchConfig(Settings):

@@ -1,17 +1,20 @@
 """Will a run fit, how long will it take, and which layout would be better? Answered from shapes alone."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxmuon.io.writing import writing
 from jaxmuon.training.checks import kernel_names
 from jaxmuon.training.compiler import ABSENT_GPU_OPTIONS
+from jaxmuon.training.config.files import read_overrides, revised
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.mesh import abstract_mesh, build_mesh, for_devices
 from jaxmuon.training.optimizer import describe_weights
 from jaxmuon.training.planning.costs import CostModel, Layout
-from jaxmuon.training.planning.layouts import LayoutSearch, target_trainer
+from jaxmuon.training.planning.layouts import LayoutSearch, Proposal, target_trainer
 from jaxmuon.training.planning.limits import target_limit
 from jaxmuon.training.planning.memory import (
     bytes_per_device,
@@ -22,7 +25,6 @@ from jaxmuon.training.planning.memory import (
 )
 from jaxmuon.training.planning.targets import Figures, Target, absent_mesh, described_target, find_target
 from jaxmuon.training.step import Trainer, available_kernels
-from jaxmuon.training.writing import writing
 
 MAX_DEVICES = 2**17
 _MFU = 0.4
@@ -49,7 +51,10 @@ def plan_run(
     if devices and not target:
         raise ValueError("--devices needs to know their memory. Give their kind too, as in --target h100.")
     kind = described_target(target, figures, needs_links=bool(devices)) if target else None
-    resolved, mesh_note = _resolve_mesh(config, devices)
+    proposals = (
+        LayoutSearch(config, kind, target_limit(kind).bytes).best(devices, _PROPOSALS) if devices and kind else []
+    )
+    resolved, mesh_note = _resolve_mesh(config, devices, proposals)
     trainer = planned_trainer(resolved, target, compile, kind)
     plan = _on_any_device(trainer, kind.links.group_size if kind else trainer.mesh.size)
     plan["notes"] = [note for note in (mesh_note, sharding_advice(trainer)) if note]
@@ -67,20 +72,19 @@ def plan_run(
         return plan
     peak = estimate_peak(trainer)
     limit = target_limit(kind)
-    step_seconds = plan["flops_per_step"] / (_MFU * kind.peak_flops * plan["devices"])
+    step_seconds = plan["flops_per_step"] / (_MFU * kind.peak_flops * (devices or plan["devices"]))
     plan |= {
         "target": target,
         "kernels": kernel_names(trainer),
         "estimated_peak_bytes": peak,
         "limit_bytes": limit.bytes,
         "largest_limit_bytes": limit.largest,
-        "fits": (plan["compiled"]["total"] if compile else peak) <= limit.bytes,
+        "fits": devices in (None, plan["devices"]) and (plan["compiled"]["total"] if compile else peak) <= limit.bytes,
         "assumed_mfu": _MFU,
         "step_seconds": step_seconds,
         "run_seconds": plan["steps"] and plan["steps"] * step_seconds,
     }
     if devices:
-        proposals = LayoutSearch(config, kind, limit.bytes).best(devices, _PROPOSALS)
         plan |= {"searched_devices": devices, "layouts": [proposal._asdict() for proposal in proposals]}
     return plan
 
@@ -95,16 +99,25 @@ def planned_trainer(config: Config, target: str | None, compile: bool, kind: Tar
     return target_trainer(config, mesh, kind or find_target(target))
 
 
-def _resolve_mesh(config: Config, devices: int | None) -> tuple[Config, str]:
-    """Where `mesh.data=auto` cannot take the `devices`, it takes the fewest, with a note. Other layouts still may."""
+def _resolve_mesh(config: Config, devices: int | None, proposals: Sequence[Proposal]) -> tuple[Config, str]:
+    """The config's own layout if that takes the `devices`, and else the best that does, with a note."""
     fewest = for_devices(config, abstract_mesh(config).size)
     if devices is None:
         is_auto = config.mesh.data == "auto"
         return fewest, "mesh.data is auto, so this plan is for the fewest devices. Give --devices N." if is_auto else ""
     try:
-        return for_devices(config, devices), ""
+        own = for_devices(config, devices)
     except ValueError as error:
-        return fewest, f"{error} This plan is for the fewest devices instead."
+        problem = str(error)
+    else:
+        if abstract_mesh(own).size == devices:
+            return own, ""
+        problem = f"The config's mesh has {abstract_mesh(own).size} devices, and not {devices}."
+    if not proposals:
+        return fewest, f"{problem} The memory above is that of its own {abstract_mesh(fewest).size}."
+    overrides = proposals[0].overrides
+    best = revised(config.model_dump(), read_overrides(overrides))
+    return best, f"{problem} This plan is for the best layout of {devices}: {' '.join(overrides)}"
 
 
 def _on_any_device(trainer: Trainer, devices_per_host: int) -> dict[str, Any]:

@@ -65,6 +65,8 @@ def _compiled(plan: dict[str, Any]) -> list[str]:
 def _verdict(plan: dict[str, Any]) -> list[str]:
     if "target" not in plan:
         return ["Add --target NAME, such as h100 or v5p, to learn whether it fits."]
+    if plan.get("searched_devices", plan["devices"]) != plan["devices"]:
+        return [f"On {plan['searched_devices']} x {plan['target']}, it does not fit."]
     is_compiled = "compiled" in plan
     limit = Limit(plan["limit_bytes"], plan["largest_limit_bytes"])
     peak = plan["compiled"]["total"] if is_compiled else plan["estimated_peak_bytes"]

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from jaxmuon.io.writing import writing
 from jaxmuon.training.reporting.curves import Axis, Curve, read_curves
-from jaxmuon.training.writing import writing
 
 _DEFAULT_TITLES = {
     "lm_loss": "Training loss, nats a token",

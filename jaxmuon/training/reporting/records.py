@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import jax
 
+from jaxmuon.io.writing import writing
 from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import is_main_process
 from jaxmuon.training.reporting.events import encode_scalars, encode_start, events_file
 from jaxmuon.training.reporting.log import StepCallback, showing_progress
-from jaxmuon.training.writing import writing
 
 
 class Records(NamedTuple):

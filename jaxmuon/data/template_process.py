@@ -1,0 +1,76 @@
+"""Talks to the one child process in which chat templates run."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmuon.data import template_sandbox as sandbox
+
+_one_at_a_time = threading.Lock()
+_ADVICE = "Name a tokenizer with data.tokenizer whose template is sound."
+
+
+class TemplateFailure(ValueError):
+    """A template has refused some messages, or failed on them."""
+
+
+def render(source: str, today: datetime.date, variables: Mapping[str, Any]) -> str:
+    return _ask(sandbox.RENDER, source, today, variables)
+
+
+def variables_of(source: str) -> set[str]:
+    """The names that a template reads. Raises `ValueError` if it does not compile."""
+    return set(_ask(sandbox.LIST_VARIABLES, source, datetime.date.min, {}).split())
+
+
+def _ask(kind: int, source: str, today: datetime.date, variables: Mapping[str, Any]) -> str:
+    request = {"source": source, "today": today, "variables": variables}
+    with _one_at_a_time:
+        outcome, text = _exchange(kind, json.dumps(request, ensure_ascii=False, default=str))
+    if outcome == sandbox.FAILED:
+        raise TemplateFailure(f"The chat template fails on these messages: {text}")
+    if outcome == sandbox.MISTAKEN:
+        raise ValueError(f"The chat template has a mistake in {text}")
+    if outcome == sandbox.TOO_LARGE:
+        raise ValueError(f"The chat template passes its limit of memory, or of text that it may write. {_ADVICE}")
+    return text
+
+
+def _exchange(kind: int, request: str) -> tuple[int, str]:
+    child = _child()
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            sandbox.send(child.stdin, kind, request)
+        header = child.stdout.read(sandbox.HEADER.size)
+        if header:
+            outcome, size = sandbox.HEADER.unpack(header)
+            return outcome, sandbox.receive_text(child.stdout, size)
+        status = child.wait()
+        problem = "passes its limit of time" if status == -signal.SIGPROF else f"ends its process with status {status}"
+        raise ValueError(f"The chat template {problem}. {_ADVICE}")
+    except BaseException:  # After Ctrl-C too, the pipes are out of step.
+        _stop(child)
+        _child.cache_clear()
+        raise
+
+
+@functools.cache
+def _child() -> Any:
+    # -P keeps this package's modules from hiding Python's own. In a session of its own, it gets no Ctrl-C.
+    command = [sys.executable, "-P", sandbox.__file__]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    atexit.register(_stop, child)
+    return child
+
+
+def _stop(child: Any) -> None:
+    with contextlib.suppress(BrokenPipeError), child:
+        child.kill()
