@@ -21,11 +21,14 @@ from jaxmuon.data.tokenizer import load_tokenizer
 
 PREPARE = "from jaxmuon.cli import main; main()"
 READ = """
-import pathlib, sys
-from jaxmuon.data import batches, corpus, sources
-tokens = corpus.Corpus([pathlib.Path(sys.argv[1])], 2**20)
-tokens.fingerprint()
-for _ in batches.read_ahead(batches.shuffled_batches(sources.split_samples(tokens, 2048, 0)[:1], 32, 0), 0, 500): pass
+import sys
+from jaxmuon.data import read_ahead
+from jaxmuon.training.config.files import load_config
+from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.folder import RunFolder
+settings = f"data.path={sys.argv[1]}", "data.seq_len=2048", "batch.size=32", "model.vocab_size=1048576"
+data = Dataset(load_config("glm5-tiny", settings), RunFolder(sys.argv[1] + "-run"))
+for _ in read_ahead(data.batches(slice(None)), 0, 500): pass
 """
 
 

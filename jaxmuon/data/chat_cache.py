@@ -129,8 +129,7 @@ def _hash_of(chat: Chat) -> int:
     """Of what is said, so that a copy is known in any format and under any template or mask. Stored runs rely on it."""
     digest = xxhash.xxh3_64()
     for message in chat.messages or ():
-        rest = json.dumps([message.get("reasoning_content"), message.get("tool_calls")], sort_keys=True, default=str)
-        for part in (message["role"], text_of(message), rest):
-            digest.update(part.encode(errors="surrogatepass"))
-            digest.update(b"\xff")  # No text has this byte.
+        others = [message.get("reasoning_content"), message.get("tool_calls")]
+        rest = json.dumps(others, sort_keys=True, default=str) if any(others) else ""
+        digest.update(f"{message['role']}\0{text_of(message)}\0{rest}\0".encode(errors="surrogatepass"))
     return digest.intdigest()

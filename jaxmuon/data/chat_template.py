@@ -13,7 +13,7 @@ from jaxtyping import Int
 from jaxmuon.data import template_process
 from jaxmuon.data.documents import Fragment
 from jaxmuon.data.special_tokens import SETTINGS, SPEC, Files, added_tokens, json_object, named_tokens
-from jaxmuon.data.template_process import TemplateFailure
+from jaxmuon.data.template_process import Prefixes, TemplateFailure
 from jaxmuon.data.tokenizer import FileTokenizer, Ids, Tokenizer
 
 Message = Mapping[str, Any]
@@ -75,13 +75,16 @@ class ChatTemplate:
         return self.encode([self.render(messages, arguments, add_generation_prompt=True)])[0]
 
     def render(self, messages: Sequence[Message], arguments: Mapping[str, Any] = {}, **further: Any) -> str:
+        return self.render_prefixes(messages, arguments, [(len(messages), further)])[0]
+
+    def render_prefixes(self, messages: Sequence[Message], arguments: Arguments, prefixes: Prefixes) -> list[str]:
         has_tools = arguments.get("tools") is not None
         source = self._sources.get("tool_use" if has_tools and "tool_use" in self._sources else "default")
         if source is None:
             only_for_tools = "The tokenizer's only chat template is for chats with tools."
             raise TemplateFailure(only_for_tools if self._sources else _NO_TEMPLATE)
-        variables = {**self._defaults, **arguments, **further, "messages": messages}
-        return template_process.render(source, self._today, variables)
+        variables = {**self._defaults, **arguments, "messages": messages}
+        return template_process.render(source, self._today, variables, prefixes)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The tokens of rendered texts. Nothing is put round them, since a template writes its own special tokens."""

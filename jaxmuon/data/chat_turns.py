@@ -113,8 +113,8 @@ class TurnFinder:
         return Turn(prompt[len(before) :], whole[len(prompt) :], is_switched=switches > 0)
 
     def _turns_from_last(self, messages: Sequence[Message], trained: Sequence[int]) -> Iterator[Turn]:
-        for n in reversed(trained):
-            prompt, reply, is_switched = self._last_turn(messages[: n + 1])
+        for n, prompt, whole in self._prompts_and_wholes(messages, trained[::-1]):
+            prompt, reply, is_switched = self._last_turn(messages[: n + 1], prompt, whole)
             self._remarks[Remark.SWITCHED] += is_switched
             self._note_changes(messages[n], reply, n)
             reply += self._stop_text(messages, n)
@@ -122,11 +122,19 @@ class TurnFinder:
                 raise ValueError(f"The chat template adds nothing for message {n + 1}, not even an end token.")
             yield Turn(prompt, reply)
 
-    def _last_turn(self, messages: Sequence[Message]) -> Turn:
-        """The generation prompt for the last of `messages`, and what the template adds to it."""
+    def _prompts_and_wholes(
+        self, messages: Sequence[Message], replies: Sequence[int]
+    ) -> Iterator[tuple[int, str, str]]:
+        """Each reply's number, its generation prompt, and the chat up to its end."""
+        for first in range(0, len(replies), _FEW_REPLIES):
+            own = replies[first : first + _FEW_REPLIES]
+            prefixes = [prefix for n in own for prefix in ((n, {"add_generation_prompt": True}), (n + 1, {}))]
+            texts = self._template.render_prefixes(messages[: max(own) + 1], self._arguments, prefixes)
+            yield from zip(own, texts[::2], texts[1::2], strict=True)
+
+    def _last_turn(self, messages: Sequence[Message], prompt: str, whole: str) -> Turn:
+        """The prompt after which the last of `messages` is trained, and what the template adds to that."""
         history = messages[:-1]
-        prompt = self._render(history, add_generation_prompt=True)
-        whole = self._render(messages)
         if whole.startswith(prompt):
             return Turn(prompt, whole[len(prompt) :])
         reply = self._reply_alone(messages)

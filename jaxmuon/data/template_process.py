@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxmuon.data import template_sandbox as sandbox
@@ -22,37 +22,40 @@ class TemplateFailure(ValueError):
     """A template has refused some messages, or failed on them."""
 
 
-def render(source: str, today: datetime.date, variables: Mapping[str, Any]) -> str:
-    return _ask(sandbox.RENDER, source, today, variables)
+Prefixes = Sequence[tuple[int, Mapping[str, Any]]]
+"""Each is a number of messages, and further variables to render those with."""
 
 
-def variables_of(source: str) -> set[str]:
+def render(source: str, today: datetime.date, variables: Mapping[str, Any], prefixes: Prefixes) -> list[str]:
+    """Several at once, since passing a request takes longer than rendering it."""
+    return _ask({"source": source, "today": today, "variables": variables, "prefixes": prefixes})
+
+
+def variables_of(source: str) -> list[str]:
     """The names that a template reads. Raises `ValueError` if it does not compile."""
-    return set(_ask(sandbox.LIST_VARIABLES, source, datetime.date.min, {}).split())
+    return _ask({"source": source, "today": datetime.date.min, "variables": {}, "prefixes": None})
 
 
-def _ask(kind: int, source: str, today: datetime.date, variables: Mapping[str, Any]) -> str:
-    request = {"source": source, "today": today, "variables": variables}
+def _ask(request: Mapping[str, Any]) -> list[str]:
     with _one_at_a_time:
-        outcome, text = _exchange(kind, json.dumps(request, ensure_ascii=False, default=str))
+        outcome, texts = _exchange(request)
     if outcome == sandbox.FAILED:
-        raise TemplateFailure(f"The chat template fails on these messages: {text}")
+        raise TemplateFailure(f"The chat template fails on these messages: {texts[0]}")
     if outcome == sandbox.MISTAKEN:
-        raise ValueError(f"The chat template has a mistake in {text}")
+        raise ValueError(f"The chat template has a mistake in {texts[0]}")
     if outcome == sandbox.TOO_LARGE:
         raise ValueError(f"The chat template passes its limit of memory, or of text that it may write. {_ADVICE}")
-    return text
+    return texts
 
 
-def _exchange(kind: int, request: str) -> tuple[int, str]:
+def _exchange(request: Mapping[str, Any]) -> Any:
     child = _child()
     try:
         with contextlib.suppress(BrokenPipeError):
-            sandbox.send(child.stdin, kind, request)
+            sandbox.send(child.stdin, request)
         header = child.stdout.read(sandbox.HEADER.size)
         if header:
-            outcome, size = sandbox.HEADER.unpack(header)
-            return outcome, sandbox.receive_text(child.stdout, size)
+            return json.loads(child.stdout.read(*sandbox.HEADER.unpack(header)))
         status = child.wait()
         problem = "passes its limit of time" if status == -signal.SIGPROF else f"ends its process with status {status}"
         raise ValueError(f"The chat template {problem}. {_ADVICE}")

@@ -21,13 +21,12 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-HEADER = struct.Struct("<BQ")  # Of a request or an answer: its kind, and the bytes of UTF-8 that follow.
-RENDER, LIST_VARIABLES = range(2)
+HEADER = struct.Struct("<Q")  # The bytes of JSON that follow, in a request or an answer.
 DONE, FAILED, MISTAKEN, TOO_LARGE = range(4)
 
 # Each limit is so much for any chat, and so much more for each of its bytes.
 _SECONDS = 5, 1e-5
-_MEMORY = 2**29, 24
+_MEMORY = 2**29, 64
 _CHARACTERS = 2**22, 16
 
 
@@ -41,43 +40,40 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def send(pipe: BinaryIO, kind: int, text: str) -> None:
-    content = text.encode(errors="surrogatepass")
-    pipe.write(HEADER.pack(kind, len(content)))
+def send(pipe: BinaryIO, value: Any) -> None:
+    content = json.dumps(value, ensure_ascii=False, default=str).encode(errors="surrogatepass")
+    pipe.write(HEADER.pack(len(content)))
     pipe.write(content)
     pipe.flush()
-
-
-def receive_text(pipe: BinaryIO, size: int) -> str:
-    return pipe.read(size).decode(errors="surrogatepass")
 
 
 def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     while header := requests.read(HEADER.size):
-        kind, size = HEADER.unpack(header)
+        (size,) = HEADER.unpack(header)
         seconds, memory, characters = (base + rate * size for base, rate in (_SECONDS, _MEMORY, _CHARACTERS))
         signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process, even within a library's loop.
         with contextlib.suppress(ValueError):  # The user's own limit is lower, or the system has none, as macOS.
             resource.setrlimit(resource.RLIMIT_AS, (int(memory), hard_limit))
-        outcome, text = _answer(kind, **json.loads(receive_text(requests, size)))
-        if len(text) > characters:
-            outcome, text = TOO_LARGE, ""
-        send(answers, outcome, text)
+        outcome, texts = _answer(**json.loads(requests.read(size)))
+        is_too_large = any(len(text) > characters for text in texts)
+        send(answers, (TOO_LARGE, []) if is_too_large else (outcome, texts))
 
 
-def _answer(kind: int, source: str, today: str, variables: dict[str, Any]) -> tuple[int, str]:
+def _answer(source: str, today: str, variables: dict[str, Any], prefixes: list[Any] | None) -> tuple[int, list[str]]:
+    """The text of each prefix of the messages, or without `prefixes`, the names that the template reads."""
     try:
         template = _compile(source, today)
-        if kind == LIST_VARIABLES:
-            return DONE, " ".join(jinja2.meta.find_undeclared_variables(template.environment.parse(source)))
-        return DONE, template.render(variables)
+        if prefixes is None:
+            return DONE, list(jinja2.meta.find_undeclared_variables(template.environment.parse(source)))
+        messages = variables["messages"]
+        return DONE, [template.render(variables | further, messages=messages[:count]) for count, further in prefixes]
     except jinja2.TemplateSyntaxError as error:
-        return MISTAKEN, f"line {error.lineno}: {error.message}"
+        return MISTAKEN, [f"line {error.lineno}: {error.message}"]
     except MemoryError:
-        return TOO_LARGE, ""
+        return TOO_LARGE, []
     except Exception as error:  # A template is a program, and may fail in any way.
-        return FAILED, " ".join(str(error)[:300].split()) or type(error).__name__
+        return FAILED, [" ".join(str(error)[:300].split()) or type(error).__name__]
 
 
 @functools.lru_cache(maxsize=8)

@@ -363,10 +363,10 @@ def test_a_records_arguments_win_over_the_runs_and_ignored_fields_are_not_read(t
     ],
 )
 def test_a_long_chat_takes_linear_work_where_it_can(tokenizer_with, open_records, monkeypatch, source, is_linear):
-    tokenizer, rendered, render = tokenizer_with(source, **ROLE_TOKENS), [], ChatTemplate.render
+    tokenizer, rendered, render = tokenizer_with(source, **ROLE_TOKENS), [], ChatTemplate.render_prefixes
     turns = [(user(f"q{n}"), assistant(f"<think>x</think>a{n}", weight=int(n % 5 > 0))) for n in range(41)]
     chat = [SYSTEM, *(message for turn in turns for message in turn)]
-    monkeypatch.setattr(ChatTemplate, "render", lambda *x, **y: rendered.append(len(x[1])) or render(*x, **y))
+    monkeypatch.setattr(ChatTemplate, "render_prefixes", lambda *x: rendered.extend(dict(x[-1])) or render(*x))
     opened = open_records(tokenizer, chat)
     assert (sum(rendered) < 12 * len(chat)) == is_linear
     monkeypatch.setattr("jaxmuon.data.chat_turns._FEW_REPLIES", 99)

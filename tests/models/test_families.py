@@ -10,8 +10,10 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxmuon.models import load_pretrained, save_pretrained
+from jaxmuon.models.batch import Documents
 from jaxmuon.models.decoder.attention import GroupedAttentionConfig, IndexerConfig, LatentAttentionConfig
 from jaxmuon.models.decoder.experts import SoftmaxExpertsConfig
+from jaxmuon.models.hf import PretrainedWeights, pretrained_config
 from jaxmuon.models.hf.config_json import read_config
 
 TOKENS = np.random.default_rng(0).integers(64, size=(2, 12))
@@ -67,7 +69,6 @@ def test_a_saved_model_has_the_settings_and_tensors_that_transformers_wrote(case
 @pytest.mark.parametrize(
     ("case", "changes", "name", "message"),
     [
-        ("qwen3", {"use_sliding_window": True}, "model", "use_sliding_window"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "model", "layer_types"),
         ("qwen3", {"attention_bias": True}, "model", "attention_bias"),
         ("moonlight", {"rope_interleave": False}, "model", "rope_interleave"),
@@ -80,9 +81,29 @@ def test_what_is_not_implemented_is_refused_by_name(case, changes, name, message
         load_pretrained(edited(case, changes, name))
 
 
-def test_a_sliding_window_is_refused_only_once_it_would_hide_a_key(data_dir):
-    with pytest.raises(ValueError, match="13 tokens exceed sliding_window = 12"):
-        nnx.eval_shape(lambda model: model(np.zeros((1, 13), int)), load_pretrained(data_dir / "families" / "mistral"))
+def test_a_folder_of_automodel_or_with_fused_experts_loads(edited):
+    folder = edited("qwen3_moe", {}, "model")
+    expected, tensors = load_pretrained(folder), safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    layer, count = "model.layers.1.mlp.experts", expected.config.num_experts
+    gate, up, down = (
+        np.stack([tensors.pop(f"{layer}.{n}.{name}_proj.weight") for n in range(count)])
+        for name in ("gate", "up", "down")
+    )
+    tensors |= {f"{layer}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{layer}.down_proj": down}
+    halved = {name.removeprefix("model."): tensor.astype("bfloat16") for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(halved, folder / "model.safetensors")
+    for got, weight in zip(*map(jax.tree.leaves, (load_pretrained(folder), expected)), strict=True):
+        np.testing.assert_array_equal(got, np.asarray(weight).astype("bfloat16").astype("float32"))
+
+
+def test_new_tokens_start_at_the_mean_of_the_others(data_dir):
+    folder = str(data_dir / "llama")
+    config = pretrained_config(folder)
+    before, after = (PretrainedWeights(folder, x) for x in (config, config.model_copy(update={"vocab_size": 259})))
+    for path, axis in {"embed/embedding": 0, "head/kernel": 1}.items():
+        old, new = np.split(after.read(path), [256], axis)
+        np.testing.assert_array_equal(old, before.read(path))
+        np.testing.assert_allclose(new, np.repeat(old.mean(axis, keepdims=True), 3, axis), atol=1e-6)
 
 
 def test_the_prediction_layer_may_repeat_the_embedding_and_the_head(data_dir, tmp_path):
@@ -119,3 +140,17 @@ def test_an_indexer_goes_with_any_attention(family, changes):
     )
     np.testing.assert_allclose(sparse[:, :4], dense[:, :4], atol=1e-5)
     assert np.abs(sparse[:, 4:] - dense[:, 4:]).max(-1).min() > 1e-3
+
+
+def test_padding_adds_nothing_to_an_indexers_loss():
+    config = SparseGrouped(**SparseGrouped.small_sizes(16, 1, 1), num_hidden_layers=1, initializer_range=0.2)
+    x = np.random.default_rng(0).normal(size=(1, 8, 64)).astype(np.float32)
+    padded = Documents(np.array([[0, 1, 2, 3] * 2]), np.array([[0] * 4 + [-1] * 4]))
+
+    @jax.jit
+    def losses():
+        attention = config.build(nnx.Rngs(0)).layers[0].self_attn
+        return attention(x, padded).indexer_loss, attention(x[:, :4]).indexer_loss
+
+    with_padding, alone = losses()
+    assert 2 * with_padding == pytest.approx(alone, rel=1e-4)

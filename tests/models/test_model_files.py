@@ -18,7 +18,7 @@ from flax import nnx
 from huggingface_hub import errors
 
 from jaxmuon.models import load_pretrained, save_pretrained
-from jaxmuon.models.hf import companion_files, pretrained_config
+from jaxmuon.models.hf import companion_files, pretrained_config, with_special_tokens
 from jaxmuon.models.hf.writing import Tensor, write_folder
 
 INDEX, EMBEDDING = "model.safetensors.index.json", "model.embed_tokens.weight"
@@ -54,6 +54,13 @@ def test_the_generation_config_is_kept(folder, tmp_path):
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 11]}')
     save_pretrained(nnx.jit(lambda model: model)(load_pretrained(folder)), tmp_path / "saved")
     assert saved.read_text() == '{"eos_token_id": [2, 11]}'
+
+
+def test_a_changed_stop_token_goes_into_the_generation_config(folder):
+    files, config = {"generation_config.json": b'{"eos_token_id": [2, 3], "top_k": 5}'}, pretrained_config(str(folder))
+    assert with_special_tokens(files, config, config) == files
+    (changed,) = with_special_tokens(files, config, config.model_copy(update={"eos_token_id": 7})).values()
+    assert json.loads(changed) == {"eos_token_id": 7, "top_k": 5}
 
 
 def test_a_save_replaces_the_models_own_files_and_leaves_the_others(tmp_path):

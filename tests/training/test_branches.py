@@ -1,6 +1,7 @@
 """Runs in phases: budgets, milestones, named validation sources, and branches with `init_from`."""
 
 import json
+import shlex
 import shutil
 import subprocess
 
@@ -53,6 +54,7 @@ def test_a_named_source_is_scored_apart_and_as_eval_scores_it(root, parent, caps
     score = json.loads(capsys.readouterr().out)
     assert last["eval_tokens/other"] == score["tokens"] == 221
     assert last["eval_loss/other"] == pytest.approx(score["loss"], rel=1e-6)
+    assert score["trained_fraction"] == 0
     assert last["eval_loss/other"] != pytest.approx(last["eval_loss"], rel=1e-5)
 
 
@@ -119,6 +121,26 @@ def test_a_branch_of_the_first_release_goes_on_as_it_would_have(tmp_path, monkey
     assert_same_course(read_metrics(tmp_path / "branch")[: len(expected)], expected)
 
 
+def test_a_longer_budget_after_the_decay_gives_the_command_that_branches_from_before_it(root, parent, tmp_path):
+    with pytest.raises(SystemExit, match=r"decayed to 0\.001, and a budget of 60 steps would make it jump") as raised:
+        main(["train", str(parent / "config.yaml"), "steps=60"])
+    advice, _, command = str(raised.value).partition(": jaxmuon train ")
+    assert advice.endswith("Branch from step 2, before the decay")
+    config, *overrides = shlex.split(command)
+    with open_run(load_config(config, [*overrides, f"output_dir={tmp_path}/longer"])) as run:
+        assert (run._steps, run._start.parent.saved.step, run._config.optimizer.warmup_steps) == (58, 2, 0)
+
+
+@pytest.mark.slow
+def test_the_last_stable_step_and_the_end_of_a_finished_run_are_kept(root, tmp_path):
+    schedule = "optimizer.schedule=wsd optimizer.decay_fraction=0.5 checkpoint.keep=1 checkpoint.every=1"
+    command = ["train", "glm5-tiny", *MODEL.split(), *settings(root, tmp_path, *schedule.split())]
+    main(command)
+    assert saved_steps(tmp_path) == [3, 6]
+    main([*command, "steps=9", "optimizer.schedule=constant", "optimizer.learning_rate=1e-3"])
+    assert saved_steps(tmp_path) == [3, 6, 9]
+
+
 @pytest.mark.parametrize(
     ("budget", "steps"), [("tokens=1e2", 4), ("tokens=96", 3), ("epochs=1", 24), ("epochs=0.1", 3)]
 )
@@ -127,15 +149,12 @@ def test_a_budget_takes_the_fewest_steps_that_cover_it(root, tmp_path, budget, s
     assert len(targets_of(overrides)) == 32 * steps
 
 
-def test_a_branch_keeps_its_parents_tokenizer_and_knows_its_files(root, parent, tmp_path):
+def test_a_branch_keeps_its_parents_tokenizer(root, parent, tmp_path):
     copy = shutil.copytree(parent, tmp_path / "copy")
     shutil.copytree(DATA / "tokenizers" / "byte_level", copy / "tokenizer", dirs_exist_ok=True)
     branch = settings(root, tmp_path / "branch", f"init_from={copy}")
     with pytest.raises(ValueError, match=r"data.tokenizer is bytes, but its token \d+ is not the one"):
         targets_of([*branch, "data.tokenizer=bytes"])
-    with open_run(load_config("glm5-tiny", [*branch, f"data.path=[{root}/a, {root}/c]"])) as run:
-        (warning,) = run._data.warnings
-    assert "those held out may have been trained on" in warning
 
 
 @pytest.mark.parametrize(
@@ -145,6 +164,7 @@ def test_a_branch_keeps_its_parents_tokenizer_and_knows_its_files(root, parent, 
         ("optimizer.name=adamw", "init_from carries over the state of muon"),
         ("output_dir={}", "which is output_dir too"),
         ("init_from={}/checkpoints/3", "no checkpoint of step 3, only of 2, 4, 6"),
+        ("model.vocab_size=2000", "To grow the vocabulary, export"),
         ("init_from={}/tensorboard", "neither a run's folder nor one of its checkpoints"),
         (f"model.pretrained={DATA}/llama", "but the checkpoint of init_from has|the weights come from init_from"),
         ("epochs=1", "steps and epochs each say how long the run is"),

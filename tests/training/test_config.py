@@ -116,7 +116,10 @@ def test_every_synonym_is_of_a_setting():
         "optimizer.decay_fraction=20",
     ],
 )
-def test_a_bad_value_gets_an_example_that_works_and_sets_something(override):
+def test_a_bad_value_gets_an_example_that_works_and_sets_something(override, data_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "base").symlink_to(data_dir / "run-v2")
     with pytest.raises(ValueError, match="would work") as raised:
         load_config("glm5-tiny", [override])
     (example,) = re.findall(r"For example, (\S+) would work", str(raised.value))

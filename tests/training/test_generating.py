@@ -1,7 +1,12 @@
 """`jaxmuon generate`, and the way from tokens to text."""
 
+import contextlib
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -108,6 +113,30 @@ def test_a_cut_is_told_on_stderr(folder, command, scripted):
     assert (out, err.strip()) == ("ab\n", "[Cut off by --max-tokens 2.]")
 
 
+def test_it_stops_when_nobody_reads_and_prints_under_any_locale(folder, scripted):
+    reading, writing = os.pipe()
+    with open(writing, "w", encoding="ascii") as pipe, contextlib.redirect_stdout(pipe):
+        scripted([*"é".encode(), 2])
+        main(["generate", str(folder), "--prompt", "\udcc3\udca9"])
+        assert os.read(reading, 99) == b"\\xe9\n"
+        os.close(reading)
+        seen = scripted([*b"abcd", 2])
+        main(["generate", str(folder), "--prompt", "1"])
+    assert len(seen) == 1
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_it_while_it_cannot_be_interrupted():
+    stuck = "lambda *_: (print(flush=True), hashlib.pbkdf2_hmac('sha256', b'', b'', 10**9))"
+    code = f"import hashlib, jaxmuon.cli as cli; cli._write_continuation = {stuck}; cli.main()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code, "generate", "a", "--prompt", "b"], stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        child.send_signal(signal.SIGINT)
+        assert child.wait(60) == 130
+
+
 def test_a_prompt_has_the_start_tokens_and_no_end(data_dir):
     tokenizer = load_tokenizer(str(data_dir / "tokenizers" / "prefixed"))
     assert tokenizer.start
@@ -160,6 +189,7 @@ def test_a_run_writes_the_greedy_choices_of_its_export(run, tmp_path, command):
         (["--prompt", ""], "--prompt has no tokens"),
         (["--prompt", "\udcff"], "not valid UTF-8"),
         (["--top-p", "0"], "top_p is 0"),
+        (["--max-tokens", "99"], "has 24 positions"),
         (["--seed", "-1"], "--seed is -1"),
         (["--step", "1"], "not a run's folder"),
     ],

@@ -1,5 +1,7 @@
 """A training step's loss terms and bias update against NumPy, since no recorded case has them."""
 
+import json
+
 import jax
 import numpy as np
 import optax
@@ -9,6 +11,7 @@ from numpy_glm5 import NumpyGlm5
 from runs import saved_with_noise
 
 from jaxmuon.models import load_pretrained
+from jaxmuon.models.hf.config_json import write_config
 from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.mesh import build_mesh
@@ -78,15 +81,32 @@ def test_drafting_from_the_state_after_the_norm_across_stages(tmp_path):
         assert np.sum(grads[path] * direction) == pytest.approx(slope, rel=1e-4), path
 
 
-def test_a_pretrained_draft_layer_that_is_fed_as_no_engine_feeds_it_gets_a_note():
-    def notes(recipe, *overrides, pretrained="released"):
-        config = load_config(recipe, overrides)
-        return config.model.model_copy(update={"pretrained": pretrained}).notes(config.loss)
+def test_a_pretrained_draft_layer_is_fed_as_it_was_trained(data_dir, tmp_path):
+    def exported_after(*overrides):
+        config = load_config("glm5-tiny", overrides)
+        model = config.model.as_trained(2**18, config.loss)
+        write_config(model, "float32", tmp_path / "config.json")
+        index = {"weight_map": {"model.layers.4.eh_proj.weight": "absent"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        return load_config("glm5-tiny", [f"model.pretrained={tmp_path}"])
 
-    (note,) = notes("glm5-744b")
-    assert "loss.mtp_input=after_norm" in note
-    assert notes("glm5-744b-muon") == notes("glm5-744b", pretrained=None) == []
-    assert notes("glm5-744b", "loss.mtp_weight=0") == notes("glm5-744b", "model.num_nextn_predict_layers=0") == []
+    assert exported_after().loss.mtp_input == "before_norm"
+    tuning = exported_after("loss.mtp_input=after_norm")
+    assert "mtp_input" not in (tmp_path / "config.json").read_text()  # As in a released model.
+    assert (tuning.loss.mtp_input, tuning.model.max_position_embeddings) == ("after_norm", 2**18)
+
+
+def test_a_router_that_is_held_keeps_its_biases():
+    held = "optimizer.frozen.layers/1/*=true", "optimizer.lr_ratio.layers/2/*/router/*=0"
+    config = load_config("glm5-tiny", [*held, "mesh.stage=1"])
+    trainer = Trainer(config, build_mesh(config))
+    biases = {stack: np.zeros(x.shape, x.dtype) for stack, x in trainer.abstract_state.model_state.items()}
+    stats = {f"{block}/expert_load": np.arange(8) for block in ("layers/1", "layers/2", "layers/3", "mtp/block")}
+    after = leaves_by_path(jax.jit(lambda x: trainer.pipe.unstack(trainer._after_step(x, stats)))(biases))
+    assert [path for path, bias in after.items() if bias.any()] == [
+        "layers/3/mlp/router/bias",
+        "mtp/block/mlp/router/bias",
+    ]
 
 
 @pytest.mark.slow

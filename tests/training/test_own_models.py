@@ -19,6 +19,8 @@ from jaxmuon.optim.paths import leaves_by_path
 from jaxmuon.training import export, step, train
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.saved import save_config
+from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.folder import RunFolder
 from jaxmuon.training.mesh import build_mesh
 
 
@@ -110,6 +112,21 @@ def test_weights_get_what_they_declare_and_otherwise_what_the_module_gave_them(t
     assert not moved["layers/2/fixed"].any()
     assert (metrics["bias_bits"], metrics["table_bits"]) == (3 * 32, 3 * 16)
     assert "max_attention_logit" not in metrics
+
+
+def test_chats_share_a_row_only_if_the_model_says_that_it_keeps_them_apart(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"prompt": "{n}", "completion": "a"}}\n' for n in range(8)))
+    chats = f"data.path={tmp_path}/a.jsonl", "data.format=chat", f"data.tokenizer={DATA}/tokenizers/byte_level"
+
+    def rows(*overrides):
+        config = load_config(settings(tmp_path), ["model.vocab_size=512", "data.held_out=0", *overrides])
+        return len(Dataset(config, RunFolder(tmp_path)).training[0])
+
+    assert rows(*chats) == 8
+    with pytest.raises(ValueError, match="keeps_documents_apart = True"):
+        rows("data.mask_documents=true")
+    monkeypatch.setattr(Toy, "keeps_documents_apart", True)
+    assert rows(*chats) == 2
 
 
 def test_it_trains_with_dropout_resumes_and_exports(tmp_path, caplog, capsys):

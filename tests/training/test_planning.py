@@ -110,7 +110,17 @@ def test_replicas_that_divide_no_weight_are_named_and_avoided():
 def test_layouts_are_listed_even_if_auto_cannot_take_the_devices():
     found = plan_8b("mesh.data=auto", devices=6)
     assert "Set batch.size to 12" in describe_plan(found)
-    assert found["layouts"]
+    assert (found["devices"], found["estimated_peak_bytes"]) == (6, found["layouts"][0]["estimated_peak_bytes"])
+
+
+@pytest.mark.slow
+def test_the_verdict_and_the_time_are_for_the_devices_that_are_asked_for():
+    sizes = "model.num_hidden_layers=2", "batch.size=16"
+    two, four = (plan_run(load_config("llama-8b", sizes), "h100", devices=count) for count in (2, 4))
+    assert (two["devices"], two["fits"], two["run_seconds"]) == (2, True, pytest.approx(2 * four["run_seconds"]))
+    too_small = plan_run(load_config("llama-8b", sizes), "h100", figures=Figures(memory=8), devices=1)
+    assert not too_small["fits"]
+    assert "On 1 x h100, it does not fit" in describe_plan(too_small)
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_the_same_command_resumes_to_the_same_numbers(finished, killed, capsys):
     assert np.all(np.diff([line["elapsed_seconds"] for line in read_for_plot(killed)]) > 0)
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["2", "4", "6"]
     assert list(killed.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
-    train(killed)
+    train(killed, "mesh.stage=2", "checkpoint.keep=9")
     assert "already done" in capsys.readouterr().out
 
 
@@ -144,6 +144,7 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
         for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
             patch.setattr(name, no_space)
         patch.setattr("jaxmuon.training.run.Run._prepare_folder", lambda *_: None)
+        patch.setattr("jaxmuon.data.pair_record.PairRecord.write", lambda *_: None)
         with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
             train(killed, "checkpoint.keep=1")
     assert [path.name for path in (killed / "checkpoints").iterdir()] == ["2"]
@@ -157,14 +158,21 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
         ("model.rms_norm_eps=0.1", "Set model.rms_norm_eps to 1e-06"),
         (f"data.path={__file__}", "other data"),
         ("steps=5", "Set steps to 6 or more"),
+        ("optimizer.learning_rate=1", "done its 6 steps with other settings: optimizer.learning_rate is 1.0 and was"),
     ],
-    ids=["seed", "model", "data", "steps"],
+    ids=["seed", "model", "data", "steps", "rate"],
 )
 def test_resuming_as_another_run_is_refused(finished, override, message, no_compiling):
     before = (finished / "config.yaml").read_text(), read_metrics(finished)
     with pytest.raises(SystemExit, match=message):
         train(finished, override)
     assert ((finished / "config.yaml").read_text(), read_metrics(finished)) == before
+
+
+def test_a_changed_copy_of_the_tokenizer_is_not_exported(killed, tmp_path):
+    (killed / "tokenizer" / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(SystemExit, match=r"tokenizer_config\.json is not as the run left it"):
+        main(["export", str(killed), str(tmp_path / "out")])
 
 
 def test_a_folder_that_was_there_survives_a_refusal(tmp_path):
@@ -210,7 +218,9 @@ def test_a_resumed_run_needs_nothing_from_the_hub(finished, tmp_path, monkeypatc
 
     def model(latest, *overrides):
         monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshots[latest]))
-        return load_config("glm5-tiny", ["model.pretrained=lab/model", f"output_dir={folder}", *overrides])
+        return load_config(
+            "glm5-tiny", ["model.pretrained=lab/model", "data.path=a", f"output_dir={folder}", *overrides]
+        )
 
     save_config(begun := model("a", "model.revision=main"), folder / "config.yaml")
     assert begun.model.revision == "a" * 40

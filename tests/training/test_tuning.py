@@ -72,8 +72,8 @@ def test_eval_scores_the_replies_of_packed_chats(base, tmp_path, capsys, layout)
             yield from ((byte, False) for byte in (b"u:", b"a:")[n % 2])
             yield from ((token, n % 2) for token in (*text.encode(), END))
 
-    path = write_chats(tmp_path / "chats.jsonl", CHATS)
-    score, notes = scored(capsys, base, f"data.path={path}", "data.format=chat", "data.seq_len=36", *layout.split())
+    path, layout = write_chats(tmp_path / "chats.jsonl", CHATS), [*layout.split(), "data.max_dropped_fraction=0.3"]
+    score, notes = scored(capsys, base, f"data.path={path}", "data.format=chat", "data.seq_len=36", *layout)
     loss, count = mean_loss(base, [list(tokens(chat)) for chat in CHATS if chat[1] != "too long"])
     assert (score["loss"], score["tokens"], score["too_long"]) == (pytest.approx(loss, rel=1e-5), count, 1)
     assert "4 chats packed in 2 rows" in notes
@@ -94,6 +94,7 @@ def test_eval_scores_a_text_to_its_last_token(tmp_path, capsys):
         ("data.path={} steps=3", "steps is not a setting of eval"),
         ("data.path={} --step 3", "is not a run's folder"),
         ("data.path={} data.format=chat data.seq_len=4", "no chat .* fits in data.seq_len = 4.* Set it to 53"),
+        (f"data.path={DATA}/README.md data.seq_len=4096", "the model has 2048 positions.*--past-max-positions"),
         ("data.path={} batch.size=0", "batch.size is 0"),
     ],
 )

@@ -168,9 +168,7 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
 
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
-    """Nor what goes with one."""
-    rest = {key: value for key, value in settings.items() if key != "model"}
-    return _without(_without(rest, "data", ["tokenizer"]), "loss", ["mtp_input"])
+    return _without({key: value for key, value in settings.items() if key != "model"}, "data", ["tokenizer"])
 
 
 def _with_mtp_input(settings: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,20 @@ def test_what_cudnn_is_asked_for(kernel, lengths, monkeypatch):
     chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_sliding_window_in_bands_and_in_cudnn_is_that_of_one_block(monkeypatch):
+    inputs = arguments(24, [(9, 1, 14), (24,)])
+    reference, cudnn = (functools.partial(fn, window=5) for fn in (attention.reference, KERNELS["cuDNN attention"]))
+    whole = both_passes(reference, *inputs)
+    stand_in_for_cudnn(monkeypatch)
+    monkeypatch.setattr(causal, "BAND_UNIT", 12)
+    for fn in (reference, cudnn):
+        chex.assert_trees_all_close(both_passes(fn, *inputs), whole, rtol=1e-4, atol=1e-5)
+    heads = [jax.ShapeDtypeStruct((2, 24, 4, 64), jnp.bfloat16)] * 3
+    for architecture, expected in {"hopper": "cuDNN attention", "tpu": None}.items():
+        with use_kernels(Kernels(architecture)):
+            assert getattr(attention.kernel_for(*heads, inputs[-1], scale=1, window=5), "name", None) == expected
+
+
 def test_the_packed_kernels_check_also_reaches_the_mask_that_it_falls_back_on(monkeypatch):
     stand_in_for_cudnn(monkeypatch)
     sound = cudnn_calls.forward
