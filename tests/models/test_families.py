@@ -152,5 +152,5 @@ def test_padding_adds_nothing_to_an_indexers_loss():
         attention = config.build(nnx.Rngs(0)).layers[0].self_attn
         return attention(x, padded).indexer_loss, attention(x[:, :4]).indexer_loss
 
-    with_padding, alone = losses()
+    with_padding, alone = map(float, losses())
     assert 2 * with_padding == pytest.approx(alone, rel=1e-4)
