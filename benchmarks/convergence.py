@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from measuring import interleave, print_header, print_row
 
-from jaxmuon.data.batches import held_out_batches, shuffled_batches
+from jaxmuon.data.sampling.batches import held_out_batches, shuffled_batches
+from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.dataset import Dataset
-from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.mesh import build_mesh
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.step.train_step import Trainer
 
 SEEDS, BATCH = (0, 1), 32
 SETTINGS = (

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from measuring import print_header, print_row
 
-from jaxmuon.data.holding_out import History
-from jaxmuon.data.megatron import write_pair
-from jaxmuon.data.pair_record import RECORD_SUFFIX
+from jaxmuon.data.sampling.holding_out import History
+from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_record import RECORD_SUFFIX
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.data_sources import find_sources, open_source
-from jaxmuon.training.sampling import Sampler
+from jaxmuon.training.inputs.sampling import Sampler
+from jaxmuon.training.inputs.sources import find_sources, open_source
 
 STAGES = "Hashing the pair", "A later start", "A branch's start"
 

@@ -7,8 +7,8 @@ import argparse
 
 from measuring import print_header, print_row
 
+from jaxmuon.commands.plan import plan_run
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.planning.plan import plan_run
 
 _MOONLIGHT = (
     "model={model_type: deepseek_v3, vocab_size: 163840, hidden_size: 2048, num_hidden_layers: 27, "

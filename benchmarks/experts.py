@@ -7,8 +7,8 @@ from flax import nnx
 from measuring import interleave, print_header, print_row, quartiles_ms
 
 from jaxmuon.models.axes import UNSHARDED
+from jaxmuon.models.layers.experts.moe import MixtureOfExperts
 from jaxmuon.models.layers.factory import WeightFactory
-from jaxmuon.models.layers.moe import MixtureOfExperts
 from jaxmuon.training.config.files import load_config
 
 # Tokens, experts a token, hidden size, expert width.

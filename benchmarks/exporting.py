@@ -24,9 +24,9 @@ from measuring import print_header, print_row
 
 from jaxmuon.training import export
 from jaxmuon.training.checkpoint.save import Saver
+from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.mesh import build_mesh
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 
 
 def save(run: Path, layers: int, hidden: int) -> tuple[float, float]:

@@ -17,12 +17,12 @@ from measuring import print_header, print_row
 from roofline import PARTS, milliseconds_by_part, network_gigabytes, print_profile, totals
 from ticks import step_launches
 
-from jaxmuon.training.compiler import ABSENT_GPU_OPTIONS
+from jaxmuon.commands.plan import planned_trainer
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.planning.memory import compiled_bytes
-from jaxmuon.training.planning.plan import planned_trainer
 from jaxmuon.training.planning.targets import TARGETS
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.compiler import ABSENT_GPU_OPTIONS
+from jaxmuon.training.step.train_step import Trainer
 
 RECIPES = "llama-1b", "glm5-slice", "glm5-744b"
 
@@ -100,7 +100,7 @@ def model_recipe(name: str, overrides: list[str], profile_rows: int) -> Iterator
     if config.model.model_type == "llama" and trainer.mesh.size == 1:
         yield count("the same in plain JAX", trainer, compile_plain(trainer))
         # The iteration also splits the update of the momentum from that of the weights, which its scope leaves out.
-        with mock.patch("jaxmuon.optim.orthogonalize.iterate", lambda matrices, *_: matrices):
+        with mock.patch("jaxmuon.optim.update.orthogonalize.iterate", lambda matrices, *_: matrices):
             jax.clear_caches()
             yield count(f"{name} without Newton-Schulz", trainer, trainer.compile_step(ABSENT_GPU_OPTIONS).program)
         jax.clear_caches()

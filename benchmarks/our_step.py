@@ -6,9 +6,9 @@ from flax import nnx
 
 from jaxmuon.models import save_pretrained
 from jaxmuon.models.family import abstract_model
+from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.mesh import build_mesh
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 
 # transformers has the next token's loss alone, and does not train the indexer.
 NEXT_TOKEN_ONLY = (

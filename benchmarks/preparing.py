@@ -17,15 +17,15 @@ from pathlib import Path
 import tokenizers
 from measuring import print_header, print_row
 
-from jaxmuon.data.tokenizer import load_tokenizer
+from jaxmuon.data.tokenizers.tokenizer import load_tokenizer
 
 PREPARE = "from jaxmuon.cli import main; main()"
 READ = """
 import sys
 from jaxmuon.data import read_ahead
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.dataset import Dataset
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.run_folder import RunFolder
 settings = f"data.path={sys.argv[1]}", "data.seq_len=2048", "batch.size=32", "model.vocab_size=1048576"
 data = Dataset(load_config("glm5-tiny", settings), RunFolder(sys.argv[1] + "-run"))
 for _ in read_ahead(data.batches(slice(None)), 0, 500): pass

@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from jaxmuon.console import show
+from jaxmuon.io.console import show
 
 if TYPE_CHECKING:
-    from jaxmuon.training.launch import Join
+    from jaxmuon.training.cluster.launch import Join
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with contextlib.ExitStack() as stack:
         try:
             if getattr(arguments, "distributed", False) or getattr(arguments, "coordinator", None):
-                from jaxmuon.training.exits import exiting_with_others
+                from jaxmuon.training.cluster.exits import exiting_with_others
 
                 stack.enter_context(exiting_with_others())
             arguments.run(arguments)
@@ -141,7 +141,7 @@ def _add_process_flags(command: argparse.ArgumentParser) -> None:
 
 def _joining(arguments: argparse.Namespace) -> "Join | None":
     """None for a process on its own."""
-    from jaxmuon.training.launch import join_by_hand, join_cluster
+    from jaxmuon.training.cluster.launch import join_by_hand, join_cluster
 
     explicit = arguments.coordinator, arguments.processes, arguments.process_id
     if explicit != (None, None, None):
@@ -150,7 +150,7 @@ def _joining(arguments: argparse.Namespace) -> "Join | None":
 
 
 def _local_path(subject: str, name: str) -> Path:
-    from jaxmuon.data.files import refuse_url
+    from jaxmuon.data.files.finding import refuse_url
 
     refuse_url(subject, name)
     return Path(name)
@@ -185,9 +185,9 @@ def _fail(error: Exception) -> NoReturn:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    from jaxmuon.training.cluster.launch import load_together
     from jaxmuon.training.config.files import load_config, outline_config
-    from jaxmuon.training.launch import load_together
-    from jaxmuon.training.run import open_run
+    from jaxmuon.training.trainer import open_run
 
     with contextlib.ExitStack() as stack:
         with _checking():
@@ -199,9 +199,9 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    from jaxmuon.commands.check import machine_config, self_test, start_check
+    from jaxmuon.training.cluster.launch import load_together
     from jaxmuon.training.config.files import load_config, outline_config
-    from jaxmuon.training.launch import load_together
-    from jaxmuon.training.self_test import machine_config, self_test, start_check
 
     name, overrides = arguments.config, arguments.overrides
     if name and "=" in name and not os.path.isfile(name):  # It is the first override.
@@ -218,8 +218,8 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
+    from jaxmuon.commands.plan import plan_run
     from jaxmuon.training.config.files import load_config
-    from jaxmuon.training.planning.plan import plan_run
     from jaxmuon.training.planning.report import describe_plan
     from jaxmuon.training.planning.targets import Figures
 
@@ -232,9 +232,9 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
-    from jaxmuon.data.files import DEFAULT_TEXT_KEY, find_files
-    from jaxmuon.data.prepare import describe_nulls, prepare
-    from jaxmuon.data.tokenizer import describe_ending, load_tokenizer
+    from jaxmuon.data.files.finding import DEFAULT_TEXT_KEY, find_files
+    from jaxmuon.data.text.prepare import describe_nulls, prepare
+    from jaxmuon.data.tokenizers.tokenizer import describe_ending, load_tokenizer
 
     with _checking(), _tidying_on_signals():
         prefix = _local_path("--out", arguments.out.removesuffix(".bin").removesuffix(".idx"))
@@ -259,8 +259,8 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _eval(arguments: argparse.Namespace) -> None:
-    from jaxmuon.training.mesh import is_main_process
-    from jaxmuon.training.scoring import describe_score, open_scoring
+    from jaxmuon.commands.evaluate import describe_score, open_scoring
+    from jaxmuon.training.cluster.mesh import is_main_process
 
     with contextlib.ExitStack() as stack:
         with _checking():
@@ -283,8 +283,8 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 
 def _write_continuation(arguments: argparse.Namespace) -> None:
-    from jaxmuon.training.devices import raise_gpu_fraction
-    from jaxmuon.training.generating import Request, stream_text
+    from jaxmuon.commands.generate import Request, stream_text
+    from jaxmuon.training.cluster.devices import raise_gpu_fraction
 
     raise_gpu_fraction()
     with _checking():
@@ -297,7 +297,7 @@ def _write_continuation(arguments: argparse.Namespace) -> None:
 
 
 def _plot(arguments: argparse.Namespace) -> None:
-    from jaxmuon.training.reporting.plotting import plot_runs
+    from jaxmuon.training.monitoring.plotting import plot_runs
 
     with _checking():
         folders = [_local_path("RUN_DIR", name) for name in arguments.folders]

@@ -15,9 +15,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array, PyTree
 
+from jaxmuon.optim.base.paths import leaves_by_path, map_with_path, replace_leaves
 from jaxmuon.optim.lr_ratio import resolve_ratios
-from jaxmuon.optim.options import PerParameter
-from jaxmuon.optim.paths import leaves_by_path, map_with_path, replace_leaves
+from jaxmuon.optim.options.arguments import PerParameter
 from jaxmuon.optim.ties import Ties, copies_of
 from pipeline import Pipeline
 

@@ -10,19 +10,20 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from pipeline import closures, options, reports, trees
-from pipeline.broadcast import Broadcast, checked_broadcast, keywords_of
-from pipeline.executor import CountFn, Executor, PipelinePlan, StepArguments, WorkingBytes
-from pipeline.initialize import Initializer, MakeLayers, initialize
-from pipeline.layers import Layers, Role, check_functions, hold_as_jax_arrays, take_apart
-from pipeline.layout import CostsLike, Layout, resolve_costs, resolve_layout
-from pipeline.modes import Modes, per_mode
-from pipeline.profiles import Profile, profile
-from pipeline.programs import LossFn, Policy
-from pipeline.schedule import make_schedule
-from pipeline.stats import make_reducer
-from pipeline.storage import STAGE, Place, Stacked, StackedLike, Storage, axes_of
-from pipeline.unrolled import suits_unrolling
+from pipeline.analysis import reports
+from pipeline.analysis.profiles import Profile, profile
+from pipeline.execution.executor import CountFn, Executor, PipelinePlan, StepArguments, WorkingBytes
+from pipeline.execution.initialize import Initializer, MakeLayers, initialize
+from pipeline.execution.modes import Modes, per_mode
+from pipeline.execution.programs import LossFn, Policy
+from pipeline.execution.schedule import make_schedule
+from pipeline.execution.unrolled import suits_unrolling
+from pipeline.stacks import closures, options, trees
+from pipeline.stacks.broadcast import Broadcast, checked_broadcast, keywords_of
+from pipeline.stacks.layers import Layers, Role, check_functions, hold_as_jax_arrays, take_apart
+from pipeline.stacks.layout import CostsLike, Layout, resolve_costs, resolve_layout
+from pipeline.stacks.stats import make_reducer
+from pipeline.stacks.storage import STAGE, Place, Stacked, StackedLike, Storage, axes_of
 
 LossAndStats = tuple[Float[Array, ""], dict[str, PyTree]]
 StackShapes = Mapping[str, Array | np.ndarray | jax.ShapeDtypeStruct]

@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def data_dir():
-    return Path(__file__).parent / "data"
+    return Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture(scope="session", autouse=True)

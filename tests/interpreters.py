@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxmuon.models.ops import cudnn_calls
+from jaxmuon.models.ops.attention import cudnn_calls
 
 needs_gpu_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU's interpreter knows wgmma from jax 0.11.2"

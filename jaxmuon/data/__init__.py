@@ -1,6 +1,12 @@
 """Files to documents, documents to tokens, and tokens to batches. These names serve the trainer, and are not public."""
 
-from jaxmuon.data.batches import (
+from jaxmuon.data.chat.chats import Chats, open_chats
+from jaxmuon.data.chat.formats import RESERVED_ARGUMENTS
+from jaxmuon.data.chat.records import ChatRules, find_chat_files
+from jaxmuon.data.chat.template import ChatTemplate
+from jaxmuon.data.files.finding import DEFAULT_TEXT_KEY, FoundFiles, find_files, refuse_url
+from jaxmuon.data.files.readers import FIRST_READER, READER, SECOND_READER
+from jaxmuon.data.sampling.batches import (
     OwnRows,
     Rows,
     Samples,
@@ -10,23 +16,17 @@ from jaxmuon.data.batches import (
     read_ahead,
     shuffled_batches,
 )
-from jaxmuon.data.catalog import Catalog, Counts
-from jaxmuon.data.chat_formats import RESERVED_ARGUMENTS
-from jaxmuon.data.chat_records import ChatRules, find_chat_files
-from jaxmuon.data.chat_template import ChatTemplate
-from jaxmuon.data.chats import Chats, open_chats
-from jaxmuon.data.corpus import Corpus, Excerpt
-from jaxmuon.data.decoding import stream_decoded
-from jaxmuon.data.files import DEFAULT_TEXT_KEY, FoundFiles, find_files, refuse_url
-from jaxmuon.data.legacy import find_legacy_files, tokenizer_of_reader
-from jaxmuon.data.order import Reading, all_readings, samples_drawn, shuffle_seed
-from jaxmuon.data.packed import Packed, pack_text, stack
-from jaxmuon.data.pair_record import DAMAGED_ARCHIVE, TokenizerId
-from jaxmuon.data.prepare import describe_nulls
-from jaxmuon.data.readers import FIRST_READER, READER, SECOND_READER
-from jaxmuon.data.sources import ChatSource, Cut, Packing, Source, TextSource
-from jaxmuon.data.text_cache import open_corpus
-from jaxmuon.data.tokenizer import (
+from jaxmuon.data.sampling.catalog import Catalog, Counts
+from jaxmuon.data.sampling.order import Reading, all_readings, samples_drawn, shuffle_seed
+from jaxmuon.data.sampling.packed import Packed, pack_text, stack
+from jaxmuon.data.sampling.sources import ChatSource, Cut, Packing, Source, TextSource
+from jaxmuon.data.text.cache import open_corpus
+from jaxmuon.data.text.corpus import Corpus, Excerpt
+from jaxmuon.data.text.earlier_readers import find_legacy_files, tokenizer_of_reader
+from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE, TokenizerId
+from jaxmuon.data.text.prepare import describe_nulls
+from jaxmuon.data.tokenizers.decoding import stream_decoded
+from jaxmuon.data.tokenizers.tokenizer import (
     BYTES,
     ByteTokenizer,
     Tokenizer,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.models.ops.causal import Documents
+from jaxmuon.models.ops.attention.causal import Documents
 
 __all__ = ["Batch", "Documents", "with_mean_one"]
 

@@ -3,12 +3,12 @@
 Its public names are exported by `jaxmuon`. The names exported here serve the trainer, and are not public.
 """
 
+from jaxmuon.optim.base.matrices import matrix_shapes
+from jaxmuon.optim.base.paths import leaves_by_path, map_with_path
+from jaxmuon.optim.base.rules import Rule
 from jaxmuon.optim.distributed.batching import GPU_BATCH_BYTES
-from jaxmuon.optim.globs import match_globs
-from jaxmuon.optim.matrices import matrix_shapes
-from jaxmuon.optim.options import resolve_argument
-from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.rules import Rule
+from jaxmuon.optim.options.arguments import resolve_argument
+from jaxmuon.optim.options.globs import match_globs
 
 __all__ = [
     "GPU_BATCH_BYTES",

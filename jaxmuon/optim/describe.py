@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from jaxmuon.optim.from_config import as_scalar
-from jaxmuon.optim.leaf_options import LeafOptions, PerParameterOptions
-from jaxmuon.optim.matrices import matrix_shapes
+from jaxmuon.optim.base.matrices import matrix_shapes
+from jaxmuon.optim.base.paths import leaves_by_path, map_with_path
+from jaxmuon.optim.base.rules import AdamW, Frozen, MatrixRule, Muon, Rule, is_normuon
 from jaxmuon.optim.muon import muon, value_at
-from jaxmuon.optim.paths import leaves_by_path, map_with_path
+from jaxmuon.optim.options.from_config import as_scalar
+from jaxmuon.optim.options.leaf_options import LeafOptions, PerParameterOptions
 from jaxmuon.optim.routing.copies import hiding
-from jaxmuon.optim.rules import AdamW, Frozen, MatrixRule, Muon, Rule, is_normuon
 from jaxmuon.optim.ties import Ties, copies_of, deduplicate
 
 

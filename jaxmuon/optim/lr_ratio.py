@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Inexact, PyTree
 
-from jaxmuon.optim.arrays import Factor, Step
-from jaxmuon.optim.deferred import Scheduled
-from jaxmuon.optim.from_config import as_option
-from jaxmuon.optim.gradients import none_as_masked
-from jaxmuon.optim.options import PerParameter, resolve_argument, resolve_factors
-from jaxmuon.optim.paths import leaves_by_path, map_with_path
-from jaxmuon.optim.rounding import is_half, round_at_random
-from jaxmuon.optim.sharding import zero_count
+from jaxmuon.optim.base.arrays import Factor, Step
+from jaxmuon.optim.base.gradients import none_as_masked
+from jaxmuon.optim.base.paths import leaves_by_path, map_with_path
+from jaxmuon.optim.base.rounding import is_half, round_at_random
+from jaxmuon.optim.base.sharding import zero_count
+from jaxmuon.optim.options.arguments import PerParameter, resolve_argument, resolve_factors
+from jaxmuon.optim.options.deferred import Scheduled
+from jaxmuon.optim.options.from_config import as_option
 
 
 def scale_by_lr_ratio(ratios: PerParameter) -> optax.GradientTransformationExtraArgs:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Float32, PyTree
 
-from jaxmuon.optim.boxes import with_nnx_placeholders
-from jaxmuon.optim.paths import leaves_by_path, replace_leaves
-from jaxmuon.optim.rounding import is_half, rounded_like, update_towards
+from jaxmuon.optim.base.boxes import with_nnx_placeholders
+from jaxmuon.optim.base.paths import leaves_by_path, replace_leaves
+from jaxmuon.optim.base.rounding import is_half, rounded_like, update_towards
 
 
 class MasterWeightsState(NamedTuple):

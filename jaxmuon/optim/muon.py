@@ -37,22 +37,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
 from jaxmuon.optim import normuon
-from jaxmuon.optim.arrays import GivenByPath, Leaf, LeavesByPath, Scalar, Step
-from jaxmuon.optim.checks import check_flag, check_number, checked_decay_rate, checked_moment_dtype
-from jaxmuon.optim.directions import AdamDirection, MuonDirection, Scaling
-from jaxmuon.optim.from_config import Number, NumberOrSchedule, as_scalar, plain
-from jaxmuon.optim.gradients import seen_by_init
-from jaxmuon.optim.leaf_options import DEFAULT_WEIGHT_DECAY, LeafOptions, PerParameterOptions, checked_gradient
+from jaxmuon.optim.base.arrays import GivenByPath, Leaf, LeavesByPath, Scalar, Step
+from jaxmuon.optim.base.checks import check_flag, check_number, checked_decay_rate, checked_moment_dtype
+from jaxmuon.optim.base.gradients import seen_by_init
+from jaxmuon.optim.base.paths import leaves_by_path, replace_leaves
+from jaxmuon.optim.base.rounding import is_half, round_at_random
+from jaxmuon.optim.base.rules import AdamW, Muon, is_normuon
+from jaxmuon.optim.base.sharding import constrain
 from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ
-from jaxmuon.optim.options import PerParameter
-from jaxmuon.optim.orthogonalize import OrthogonalizerLike
-from jaxmuon.optim.paths import leaves_by_path, replace_leaves
-from jaxmuon.optim.rounding import is_half, round_at_random
+from jaxmuon.optim.options.arguments import PerParameter
+from jaxmuon.optim.options.from_config import Number, NumberOrSchedule, as_scalar, plain
+from jaxmuon.optim.options.leaf_options import DEFAULT_WEIGHT_DECAY, LeafOptions, PerParameterOptions, checked_gradient
 from jaxmuon.optim.routing.auto import AUTO_RULES
-from jaxmuon.optim.rules import AdamW, Muon, is_normuon
-from jaxmuon.optim.sharding import constrain
-from jaxmuon.optim.state import MuonState, check_state, initial_state, stored_moment
-from jaxmuon.optim.step import weight_update
+from jaxmuon.optim.update.directions import AdamDirection, MuonDirection, Scaling
+from jaxmuon.optim.update.orthogonalize import OrthogonalizerLike
+from jaxmuon.optim.update.state import MuonState, check_state, initial_state, stored_moment
+from jaxmuon.optim.update.step import weight_update
 
 _Options = Mapping[str, LeafOptions]
 _Gradients = Mapping[str, Shaped[Array, "..."]]  # Floating, unless the weight is frozen.

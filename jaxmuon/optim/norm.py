@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Inexact, PyTree, Shaped
 
-from jaxmuon.optim.arrays import Factor, Leaf, Leaves
-from jaxmuon.optim.checks import check_number
-from jaxmuon.optim.from_config import Number, plain
-from jaxmuon.optim.gradients import none_as_masked
-from jaxmuon.optim.options import PerParameter, resolve_factors
-from jaxmuon.optim.sharding import varying_axes
+from jaxmuon.optim.base.arrays import Factor, Leaf, Leaves
+from jaxmuon.optim.base.checks import check_number
+from jaxmuon.optim.base.gradients import none_as_masked
+from jaxmuon.optim.base.sharding import varying_axes
+from jaxmuon.optim.options.arguments import PerParameter, resolve_factors
+from jaxmuon.optim.options.from_config import Number, plain
 from jaxmuon.optim.ties import Ties, copies_of, deduplicate
 
 _SHRINK = 2.0**-80  # Exact, and small enough that the squares of any float32 values then have a finite sum.

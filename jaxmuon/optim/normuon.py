@@ -19,10 +19,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.optim.arrays import Leaf, MatrixBatch, Scalar, squared_magnitude
-from jaxmuon.optim.matrices import ShapeFactor, map_matrices, matrix_indices, matrix_norms, matrix_shapes
-from jaxmuon.optim.rules import Muon, as_tuple
-from jaxmuon.optim.sharding import gather_axes, on_whole_axes, without_axes
+from jaxmuon.optim.base.arrays import Leaf, MatrixBatch, Scalar, squared_magnitude
+from jaxmuon.optim.base.matrices import ShapeFactor, map_matrices, matrix_indices, matrix_norms, matrix_shapes
+from jaxmuon.optim.base.rules import Muon, as_tuple
+from jaxmuon.optim.base.sharding import gather_axes, on_whole_axes, without_axes
 
 PerNeuron = Float[Array, "*neurons"]
 """An array of a leaf's rank, whose input axes have size 1. A split input axis has one entry for each matrix."""

@@ -6,20 +6,20 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from jaxmuon.optim.arrays import ArrayOrShape
-from jaxmuon.optim.boxes import DeclaredAxes
-from jaxmuon.optim.checks import checked_moment_dtype
-from jaxmuon.optim.directions import MuonDirection, Scaling
-from jaxmuon.optim.from_config import Number
-from jaxmuon.optim.gradients import none_as_masked
-from jaxmuon.optim.leaf_options import resolve_rules, resolve_shardings
+from jaxmuon.optim.base.arrays import ArrayOrShape
+from jaxmuon.optim.base.boxes import DeclaredAxes
+from jaxmuon.optim.base.checks import checked_moment_dtype
+from jaxmuon.optim.base.gradients import none_as_masked
+from jaxmuon.optim.base.paths import leaves_by_path, map_with_path, replace_leaves
+from jaxmuon.optim.base.rules import Muon
+from jaxmuon.optim.base.sharding import constrain, moment_zeros
 from jaxmuon.optim.newton_schulz.settings import DEFAULT_NEWTON_SCHULZ
-from jaxmuon.optim.options import PerParameter
-from jaxmuon.optim.orthogonalize import OrthogonalizerLike
-from jaxmuon.optim.paths import leaves_by_path, map_with_path, replace_leaves
-from jaxmuon.optim.rules import Muon
-from jaxmuon.optim.sharding import constrain, moment_zeros
-from jaxmuon.optim.state import stored_moment
+from jaxmuon.optim.options.arguments import PerParameter
+from jaxmuon.optim.options.from_config import Number
+from jaxmuon.optim.options.leaf_options import resolve_rules, resolve_shardings
+from jaxmuon.optim.update.directions import MuonDirection, Scaling
+from jaxmuon.optim.update.orthogonalize import OrthogonalizerLike
+from jaxmuon.optim.update.state import stored_moment
 
 _LAST_TWO_AXES = Muon()
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, PyTree, Shaped
 
-from jaxmuon.optim.checks import is_traced
-from jaxmuon.optim.from_config import plain
-from jaxmuon.optim.gradients import paths_of_none
-from jaxmuon.optim.paths import closest, leaves_by_path, map_with_path
+from jaxmuon.optim.base.checks import is_traced
+from jaxmuon.optim.base.gradients import paths_of_none
+from jaxmuon.optim.base.paths import closest, leaves_by_path, map_with_path
+from jaxmuon.optim.base.sharding import shard_like, varying_axes
+from jaxmuon.optim.options.from_config import plain
 from jaxmuon.optim.routing.copies import Copy, hiding
-from jaxmuon.optim.sharding import shard_like, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)

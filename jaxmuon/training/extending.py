@@ -9,8 +9,8 @@ from jaxmuon.training.checkpoint.manifest import NEW_FOLDER, changed_settings
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.storage import saved_steps
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.schedules import build_schedule, updates_before_decay
+from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.step.schedules import build_schedule, updates_before_decay
 
 # These say where the same run lies and how it is computed. Its data is compared by the tokens.
 _SAME_RESULT = (

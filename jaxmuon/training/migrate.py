@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxmuon.data import SECOND_READER, Catalog, Chats, Corpus, Counts, Cut, Reading, samples_drawn, shuffle_seed
-from jaxmuon.data.holding_out import longest_trained, unseen_from
+from jaxmuon.data.sampling.holding_out import longest_trained, unseen_from
 from jaxmuon.training.checkpoint.manifest import Manifest
 from jaxmuon.training.config.settings import DataConfig
-from jaxmuon.training.data_sources import Found, Opened, choose_tokenizer, find_sources, open_source, weighted_paths
-from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.place import Record
-from jaxmuon.training.sampling import Sampler, Samples
+from jaxmuon.training.inputs.position import Record
+from jaxmuon.training.inputs.sampling import Sampler, Samples
+from jaxmuon.training.inputs.sources import Found, Opened, choose_tokenizer, find_sources, open_source, weighted_paths
+from jaxmuon.training.run_folder import RunFolder
 
 SPLIT_BY_POSITION, SPLIT_BY_DOCUMENT = 1, 2
 """The values of a source's `split` in a manifest. One that has none was split by position."""

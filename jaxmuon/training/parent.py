@@ -11,7 +11,7 @@ from jaxmuon.training.checkpoint.manifest import changed_settings
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.config.saved import run_and_step
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.run_folder import RunFolder
 
 # These change no weight's shape or meaning, or are changed on purpose for a longer context.
 _FREE_MODEL_KEYS = (

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jaxmuon.training.stages import Stacks
+from jaxmuon.training.step.model import Stacks
 from pipeline.checkpoint.parts import Parts, join_parts, split_into_parts
 
 MODEL_PARTS = ("params", "model_state")

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from jaxmuon.data import OwnRows, WeightedBatch, held_out_batches
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.dataset import Dataset
+from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.state import TrainState
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 
 
 class Validation:

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from pipeline.storage import Place
+from pipeline.stacks.storage import Place
 
 __all__ = [
     "UNSTACKED",

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from pipeline.storage import Place
+from pipeline.stacks.storage import Place
 
 __all__ = ["Slices", "assemble"]
 

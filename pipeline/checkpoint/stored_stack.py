@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from pipeline.checkpoint.parts import Slot, leading_axes
 from pipeline.checkpoint.shards import Slices
-from pipeline.storage import Place
+from pipeline.stacks.storage import Place
 
 __all__ = ["StoredStack", "chunks_by_weight"]
 

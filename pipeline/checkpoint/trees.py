@@ -26,9 +26,9 @@ from pipeline.checkpoint.parts import (
 from pipeline.checkpoint.paths import check_path, storage_path
 from pipeline.checkpoint.shards import Slices, assemble
 from pipeline.checkpoint.stored_stack import StoredStack, chunks_by_weight
-from pipeline.layers import Role
-from pipeline.storage import Place, Storage
-from pipeline.trees import check_layout, renamed
+from pipeline.stacks.layers import Role
+from pipeline.stacks.storage import Place, Storage
+from pipeline.stacks.trees import check_layout, renamed
 
 
 def save(storage: Storage, path: str | os.PathLike[str], tree: PyTree) -> None:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxmuon.data import Corpus, Excerpt, TextSource
-from jaxmuon.data.holding_out import History, hold_out, trainable, unseen_from
-from jaxmuon.data.megatron import write_pair
-from jaxmuon.data.pairs import open_pair
+from jaxmuon.data.sampling.holding_out import History, hold_out, trainable, unseen_from
+from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pairs import open_pair
 
 
 def corpus_of(folder, *files):

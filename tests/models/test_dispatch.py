@@ -12,10 +12,10 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxmuon.models.axes import UNSHARDED, MeshAxes
-from jaxmuon.models.layers.dispatch import ExpertWeights, mix_experts
-from jaxmuon.models.layers.moe import as_matrices
+from jaxmuon.models.layers.experts.dispatch import ExpertWeights, mix_experts
+from jaxmuon.models.layers.experts.moe import as_matrices
 from jaxmuon.models.ops.kernels import Kernels, use_kernels
-from pipeline.jaxprs import equations
+from pipeline.stacks.jaxprs import equations
 
 TOKENS, EXPERTS, HIDDEN, WIDTH = 400, 16, 6, 5
 RNG = np.random.default_rng(0)

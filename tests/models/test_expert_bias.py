@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmuon.models.layers.moe import update_expert_bias
+from jaxmuon.models.layers.experts.moe import update_expert_bias
 
 
 def test_the_expert_bias_compares_loads_exactly():

@@ -16,8 +16,8 @@ from jaxmuon.models.decoder.attention import GroupedAttentionConfig, IndexerConf
 from jaxmuon.models.generation import cached
 from jaxmuon.models.generation.cached import CachedDecoder
 from jaxmuon.models.generation.sampling import nucleus
-from jaxmuon.models.layers.moe import as_matrices
-from jaxmuon.models.ops.grouped_matmul import tile_rows
+from jaxmuon.models.layers.experts.moe import as_matrices
+from jaxmuon.models.ops.experts.grouped_matmul import tile_rows
 
 TOKENS = np.random.default_rng(0).integers(64, size=(2, 40), dtype=np.int32)
 uncached = jax.jit(lambda model, tokens: model(tokens))

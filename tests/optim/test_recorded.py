@@ -11,7 +11,7 @@ import pytest
 
 import jaxmuon
 
-FOLDER = Path(__file__).parents[1] / "data" / "muon"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "muon"
 CASES = json.loads((FOLDER / "cases.json").read_text())["cases"]
 
 

@@ -7,9 +7,9 @@ from unittest import mock
 from jaxmuon.training.checkpoint.manifest import Manifest, Origin
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.dataset import Dataset
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.parent import Parent
+from jaxmuon.training.run_folder import RunFolder
 
 SMALL = "model.vocab_size=512 data.seq_len=8 batch.size=4 batch.microbatches=1 steps=6"
 

@@ -12,7 +12,7 @@ from jaxmuon.cli import main
 from jaxmuon.models import save_pretrained
 from jaxmuon.training.checkpoint.restore import SavedStep
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[1] / "fixtures"
 COMMAND = [sys.executable, "-c", "from jaxmuon.cli import main; main()"]
 # Llama, which compiles in a fraction of GLM-5's time.
 SMALL = "steps=6 checkpoint.every=2 eval.every=4 mesh.stage=4 data.seq_len=16 batch.size=4 optimizer.warmup_steps=2"

@@ -10,9 +10,9 @@ import pytest
 from runs import COMMAND, DATA, assert_same_course, read_metrics, saved_steps
 
 from jaxmuon.cli import main
-from jaxmuon.data.megatron import TokenFile, write_pair
+from jaxmuon.data.text.megatron import TokenFile, write_pair
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.run import open_run
+from jaxmuon.training.trainer import open_run
 
 MODEL = "model.model_type=llama model.hidden_size=16 model.num_hidden_layers=1 model.vocab_size=1024"
 RUN = "steps=6 mesh.stage=1 data.seq_len=8 batch.size=4 batch.microbatches=1 optimizer.warmup_steps=2"

@@ -15,13 +15,14 @@ from runs import DATA, assert_same_course, read_metrics, saved_steps, saved_weig
 import jaxmuon
 from jaxmuon.cli import main
 from jaxmuon.models import ModelConfig, PipelineLayer, declare, load_pretrained, register
-from jaxmuon.optim.paths import leaves_by_path
-from jaxmuon.training import export, step, train
+from jaxmuon.optim.base.paths import leaves_by_path
+from jaxmuon.training import export, train
+from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.saved import save_config
-from jaxmuon.training.dataset import Dataset
-from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.mesh import build_mesh
+from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.step import train_step as step
 
 
 class Count(nnx.Variable):

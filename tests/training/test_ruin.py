@@ -11,11 +11,11 @@ from runs import DATA, arguments, read_metrics, saved_steps, train
 
 from jaxmuon import training
 from jaxmuon.cli import main
+from jaxmuon.training.checkpoint.health import GoodStep, latest_good
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.folder import RunFolder
-from jaxmuon.training.health import GoodStep, latest_good
-from jaxmuon.training.reporting.log import log, logging_to_console
-from jaxmuon.training.reporting.records import report_steps
+from jaxmuon.training.monitoring.console import log, logging_to_console
+from jaxmuon.training.monitoring.trackers import report_steps
+from jaxmuon.training.run_folder import RunFolder
 
 PLAIN = "mesh.stage=1", "optimizer.name=adamw", "checkpoint.keep=1"
 FULL = Path("/dev/full")
@@ -98,7 +98,7 @@ def test_a_full_disk_is_named_under_each_of_a_runs_writers(tmp_path, monkeypatch
         folder.describe_run(load_config("glm5-tiny"))
     assert list(tmp_path.iterdir()) == []
 
-    monkeypatch.setattr("jaxmuon.training.reporting.records.events_file", lambda _: FULL)
+    monkeypatch.setattr("jaxmuon.training.monitoring.trackers.events_file", lambda _: FULL)
     with pytest.raises(OSError, match="No space left on device: '/dev/full'"), report_steps(folder, 0, 1, 1, print):
         pass
 

@@ -17,16 +17,16 @@ from runs import DATA, assert_same_course, read_metrics, saved_weights, train
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxmuon.cli import main
-from jaxmuon.data.documents import Fragment
-from jaxmuon.data.megatron import write_pair
-from jaxmuon.data.tokenizer import load_tokenizer
+from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.tokenizers.tokenizer import load_tokenizer
 from jaxmuon.models import load_pretrained
-from jaxmuon.optim.paths import leaves_by_path
+from jaxmuon.optim.base.paths import leaves_by_path
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.save import Saver
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.saved import save_config
-from jaxmuon.training.reporting.curves import read_metrics as read_for_plot
+from jaxmuon.training.monitoring.curves import read_metrics as read_for_plot
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +143,8 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
     with monkeypatch.context() as patch:
         for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
             patch.setattr(name, no_space)
-        patch.setattr("jaxmuon.training.run.Run._prepare_folder", lambda *_: None)
-        patch.setattr("jaxmuon.data.pair_record.PairRecord.write", lambda *_: None)
+        patch.setattr("jaxmuon.training.trainer.Run._prepare_folder", lambda *_: None)
+        patch.setattr("jaxmuon.data.text.pair_record.PairRecord.write", lambda *_: None)
         with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
             train(killed, "checkpoint.keep=1")
     assert [path.name for path in (killed / "checkpoints").iterdir()] == ["2"]

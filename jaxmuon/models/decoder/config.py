@@ -16,10 +16,10 @@ from jaxmuon.models.decoder import objective
 from jaxmuon.models.decoder.model import Attention, Block, Decoder, MultiTokenPrediction
 from jaxmuon.models.decoder.serving import ServingConfig
 from jaxmuon.models.family import ModelConfig, PipelineLayer
+from jaxmuon.models.layers.experts.moe import MixtureOfExperts
 from jaxmuon.models.layers.factory import WeightFactory
 from jaxmuon.models.layers.indexer import Indexer
 from jaxmuon.models.layers.mlp import GatedMlp
-from jaxmuon.models.layers.moe import MixtureOfExperts
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope, RopeConfig
 from jaxmuon.models.layers.vocabulary import Embedding, Head

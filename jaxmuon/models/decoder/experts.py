@@ -7,8 +7,8 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxmuon.models.decoder.config import DecoderConfig
+from jaxmuon.models.layers.experts.moe import MixtureOfExperts, Router
 from jaxmuon.models.layers.factory import WeightFactory
-from jaxmuon.models.layers.moe import MixtureOfExperts, Router
 from jaxmuon.models.limits import MAX_LAYERS, ExpertCount, Gain, SharedExpertCount, Width
 
 

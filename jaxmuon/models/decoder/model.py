@@ -10,15 +10,15 @@ from jaxtyping import Array, Float
 from jaxmuon.models.family import ModelConfig
 from jaxmuon.models.inputs import as_mask, as_tokens, check_vocabulary
 from jaxmuon.models.layers.cache import LayerCache
+from jaxmuon.models.layers.experts.moe import MixtureOfExperts, Routing
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.grouped_attention import GroupedAttention
 from jaxmuon.models.layers.latent_attention import LatentAttention
 from jaxmuon.models.layers.mlp import GatedMlp
-from jaxmuon.models.layers.moe import MixtureOfExperts, Routing
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, Logits, logits
-from jaxmuon.models.ops.causal import Documents
-from jaxmuon.models.ops.key_selection import Selected
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.key_selection import Selected
 
 Attention = GroupedAttention | LatentAttention
 

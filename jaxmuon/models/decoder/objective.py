@@ -15,12 +15,12 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxmuon.models.batch import Batch, Tokens, with_mean_one
 from jaxmuon.models.decoder.model import Block, Decoder, MtpProjection
 from jaxmuon.models.family import PipelineLayer
+from jaxmuon.models.layers.experts.moe import update_expert_bias
 from jaxmuon.models.layers.factory import Hidden
-from jaxmuon.models.layers.moe import update_expert_bias
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, token_loss
-from jaxmuon.models.ops.causal import Documents
-from jaxmuon.models.ops.key_selection import NO_KEY, Selected
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.key_selection import NO_KEY, Selected
 from jaxmuon.models.settings import LossConfig
 
 Scalar = Float[Array, ""]

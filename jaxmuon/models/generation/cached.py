@@ -20,7 +20,7 @@ from jaxmuon.models.layers.cache import Arrays, LayerCache, with_capacity
 from jaxmuon.models.layers.factory import Hidden
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, logits
-from jaxmuon.models.ops.key_selection import Selected
+from jaxmuon.models.ops.attention.key_selection import Selected
 
 Sequences = Int[np.ndarray, "batch length"]
 Position = Int[Array, ""]

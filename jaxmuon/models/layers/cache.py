@@ -5,8 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.models.ops.cached_attention import write_in_place
-from jaxmuon.models.ops.causal import Mask
+from jaxmuon.models.ops.attention.cached import write_in_place
+from jaxmuon.models.ops.attention.causal import Mask
 
 Arrays = dict[str, Array]
 

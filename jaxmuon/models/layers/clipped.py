@@ -5,8 +5,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmuon.models.axes import MeshAxes
-from jaxmuon.models.ops.attention import attention, attention_with_peaks
-from jaxmuon.models.ops.causal import Documents, Heads, Keys, Mixed, Peaks, Values
+from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, Mixed, Peaks, Values
+from jaxmuon.models.ops.attention.dense import attention, attention_with_peaks
 
 __all__ = ["LARGEST_LOGITS", "ClippableAttention"]
 

@@ -10,11 +10,11 @@ from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
-from jaxmuon.models.ops.cached_attention import cached_attention
-from jaxmuon.models.ops.causal import Documents
-from jaxmuon.models.ops.key_selection import Selected
+from jaxmuon.models.ops.attention.cached import cached_attention
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.key_selection import Selected
+from jaxmuon.models.ops.attention.sparse import masked_attention
 from jaxmuon.models.ops.recompute import NARROW, named
-from jaxmuon.models.ops.sparse_attention import masked_attention
 
 
 class GroupedAttention(ClippableAttention):

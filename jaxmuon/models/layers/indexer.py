@@ -12,9 +12,9 @@ from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.norm import layer_norm
 from jaxmuon.models.layers.rope import Rope
-from jaxmuon.models.ops.causal import Documents
-from jaxmuon.models.ops.index_scores import IndexerProjections
-from jaxmuon.models.ops.key_selection import Losses, Selected, best_keys, select_keys
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.index_scores import IndexerProjections
+from jaxmuon.models.ops.attention.key_selection import Losses, Selected, best_keys, select_keys
 
 _NORM_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 

@@ -12,11 +12,11 @@ from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Places, Rope
-from jaxmuon.models.ops.cached_attention import cached_latent_attention
-from jaxmuon.models.ops.causal import Documents, Heads
-from jaxmuon.models.ops.key_selection import Selected
+from jaxmuon.models.ops.attention.cached import cached_latent_attention
+from jaxmuon.models.ops.attention.causal import Documents, Heads
+from jaxmuon.models.ops.attention.key_selection import Selected
+from jaxmuon.models.ops.attention.sparse import Latents, expand_latents, sparse_attention
 from jaxmuon.models.ops.recompute import NARROW, named
-from jaxmuon.models.ops.sparse_attention import Latents, expand_latents, sparse_attention
 
 _LATENT_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.limits import Length, Scale
-from jaxmuon.models.ops.causal import Documents, Heads
+from jaxmuon.models.ops.attention.causal import Documents, Heads
 from jaxmuon.models.settings import Settings
 
 Pairs = Float[Array, "batch seq heads pairs"]

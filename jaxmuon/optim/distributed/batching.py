@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmuon.optim.arrays import Leaves
+from jaxmuon.optim.base.arrays import Leaves
+from jaxmuon.optim.base.loops import map_in_chunks
+from jaxmuon.optim.base.matrices import MatrixFn, map_matrices, matrix_axes_last, matrix_shapes, restore_axes
+from jaxmuon.optim.base.rules import MatrixRule
+from jaxmuon.optim.base.sharding import axis_names, non_manual_axes
 from jaxmuon.optim.distributed.shard_group import ShardGroup, Shards, WholeMatrices
-from jaxmuon.optim.loops import map_in_chunks
-from jaxmuon.optim.matrices import MatrixFn, map_matrices, matrix_axes_last, matrix_shapes, restore_axes
-from jaxmuon.optim.rules import MatrixRule
-from jaxmuon.optim.sharding import axis_names, non_manual_axes
 
 BATCH_BYTES = 2**27
 """The largest batch on one device. A batch exceeds it only where one whole matrix does."""

@@ -19,7 +19,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmuon.optim.arrays import MatrixBatch, arithmetic_dtype, squared_magnitude
+from jaxmuon.optim.base.arrays import MatrixBatch, arithmetic_dtype, squared_magnitude
 from jaxmuon.optim.newton_schulz.settings import Coefficients, Preconditioning
 from jaxmuon.optim.newton_schulz.symmetric import (
     Product,

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from jaxmuon.optim.arrays import MatrixBatch
+from jaxmuon.optim.base.arrays import MatrixBatch
 from jaxmuon.optim.newton_schulz.symmetric import Product, Symmetric
 
 Ref = Any  # Pallas has no public type for its references.

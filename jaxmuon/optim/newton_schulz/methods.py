@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxmuon.optim.arrays import MatrixBatch, is_complex
-from jaxmuon.optim.loops import map_in_chunks
+from jaxmuon.optim.base.arrays import MatrixBatch, is_complex
+from jaxmuon.optim.base.loops import map_in_chunks
 from jaxmuon.optim.newton_schulz.iteration import Iteration
 from jaxmuon.optim.newton_schulz.settings import (
     Coefficients,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmuon.optim.checks import check_number
+from jaxmuon.optim.base.checks import check_number
 
 Coefficients = tuple[float, float, float]
 """The (a, b, c) of one step."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
-from jaxmuon.optim.arrays import arithmetic_dtype
+from jaxmuon.optim.base.arrays import arithmetic_dtype
 
 Wide = Inexact[Array, "*batch n m"]
 """Matrices whose Gram matrices, n x n, are no larger than they are."""

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
+from jaxmuon.optim.base.rules import Muon
 from jaxmuon.optim.routing.unclear import STACK, Unclear, one_of
 from jaxmuon.optim.routing.weight import Model, Shape, Weight
-from jaxmuon.optim.rules import Muon
 
 
 class _Names(NamedTuple):

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Collection
 
-from jaxmuon.optim.checks import check_flag
+from jaxmuon.optim.base.checks import check_flag
+from jaxmuon.optim.base.rules import AdamW, Muon, Rule
 from jaxmuon.optim.routing.axes import TRANSPOSED, in_out_rule, out_in_rule
 from jaxmuon.optim.routing.layouts import Layout, Layouts
 from jaxmuon.optim.routing.roles import Roles, is_table
 from jaxmuon.optim.routing.unclear import OUT_IN, Unclear, one_of
 from jaxmuon.optim.routing.weight import Model, Weight
-from jaxmuon.optim.rules import AdamW, Muon, Rule
 
 
 @dataclasses.dataclass(frozen=True)

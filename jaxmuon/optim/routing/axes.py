@@ -2,11 +2,11 @@
 
 import re
 
+from jaxmuon.optim.base.rules import AdamW, Muon, Rule
 from jaxmuon.optim.routing import convolutions
 from jaxmuon.optim.routing.attention import attention_rule
 from jaxmuon.optim.routing.unclear import STACK, Unclear, one_of
 from jaxmuon.optim.routing.weight import MATRIX_NAMES, Model, Weight
-from jaxmuon.optim.rules import AdamW, Muon, Rule
 
 TRANSPOSED = Muon(in_axes=-1, out_axes=-2)
 _OUT_IN_STACK = TRANSPOSED, "a stack of matrices [out, in]"

@@ -5,8 +5,8 @@ A depthwise one has a small filter for each channel and mixes none, so there is 
 
 import re
 
+from jaxmuon.optim.base.rules import AdamW, Muon
 from jaxmuon.optim.routing.weight import Model, Weight
-from jaxmuon.optim.rules import AdamW, Muon
 
 _CONVOLUTION = re.compile(r"conv(?!er|local)", re.IGNORECASE)  # Not `converter`, nor Flax's unshared `ConvLocal`.
 _PLAIN_CONVOLUTION = re.compile(r"conv(transpose)?(\d_?d)?_?\d*", re.IGNORECASE)  # Not `GraphConv_0`.

@@ -5,11 +5,11 @@ import functools
 import re
 import string
 
+from jaxmuon.optim.base.rules import AdamW, Muon
 from jaxmuon.optim.routing.convolutions import is_channels_first
 from jaxmuon.optim.routing.layouts import Layouts
 from jaxmuon.optim.routing.unclear import Unclear, one_of
 from jaxmuon.optim.routing.weight import Keys, Model, Weight
-from jaxmuon.optim.rules import AdamW, Muon
 
 
 def _pattern(*names: str) -> re.Pattern[str]:

@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxmuon.optim.boxes import AxisNames
-from jaxmuon.optim.paths import leaves_by_path, prefixes
+from jaxmuon.optim.base.boxes import AxisNames
+from jaxmuon.optim.base.paths import leaves_by_path, prefixes
+from jaxmuon.optim.base.rules import AdamW, MatrixRule, Rule, is_normuon
+from jaxmuon.optim.options.stacks import STACK_ADVICE, are_stacks
 from jaxmuon.optim.routing.auto import AutoRules, Router
 from jaxmuon.optim.routing.copies import hidden_copies
 from jaxmuon.optim.routing.unclear import Unclear, describe_unclear
 from jaxmuon.optim.routing.weight import Model, Weight
-from jaxmuon.optim.rules import AdamW, MatrixRule, Rule, is_normuon
-from jaxmuon.optim.stacks import STACK_ADVICE, are_stacks
 
 _EQUINOX_LAYERS = (
     "Linear",

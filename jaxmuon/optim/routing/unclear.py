@@ -7,8 +7,8 @@ import glob
 import re
 from collections.abc import Collection, Mapping
 
+from jaxmuon.optim.base.rules import Muon, Rule
 from jaxmuon.optim.routing.weight import Shape
-from jaxmuon.optim.rules import Muon, Rule
 
 Reading = tuple[Rule, str]
 """A rule, and what the leaf is if that rule suits it."""

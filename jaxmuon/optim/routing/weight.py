@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-from jaxmuon.optim.boxes import AxisNames
-from jaxmuon.optim.rules import Muon, as_tuple
+from jaxmuon.optim.base.boxes import AxisNames
+from jaxmuon.optim.base.rules import Muon, as_tuple
 
 Shape = tuple[int, ...]
 Keys = tuple[str, ...]

@@ -14,10 +14,10 @@ from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
 from jaxmuon.models.weights import dtype_of, variables_by_path
 from jaxmuon.training.checkpoint.finding import chosen_step, held_checkpoint
+from jaxmuon.training.checkpoint.health import setback
 from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.folder import RunFolder, files_in
-from jaxmuon.training.health import setback
-from jaxmuon.training.reporting.log import log, logging_to_console
+from jaxmuon.training.monitoring.console import log, logging_to_console
+from jaxmuon.training.run_folder import RunFolder, files_in
 
 _GENERATION_CONFIG = "generation_config.json"
 _LARGEST_SOUND = float(np.sqrt(np.finfo(np.float32).max))

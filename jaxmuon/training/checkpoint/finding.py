@@ -8,7 +8,7 @@ from jaxmuon.data import refuse_url
 from jaxmuon.training.checkpoint.restore import SavedStep
 from jaxmuon.training.checkpoint.storage import holding, saved_steps
 from jaxmuon.training.config.saved import is_saved_config, run_and_step
-from jaxmuon.training.folder import RunFolder
+from jaxmuon.training.run_folder import RunFolder
 
 _ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmuon.models import ModelConfig
+from jaxmuon.training.checkpoint.health import GoodStep
 from jaxmuon.training.config.files import dotted, validated
 from jaxmuon.training.config.renames import with_current_keys
 from jaxmuon.training.config.saved import METADATA_NAME, manifest_json
 from jaxmuon.training.config.settings import STANDARD_LIBRARY, Config
-from jaxmuon.training.health import GoodStep
 
 FORMAT_VERSION = 2
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.

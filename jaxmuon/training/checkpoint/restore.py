@@ -20,7 +20,7 @@ from jaxmuon.training.checkpoint.failures import one_line, without_orbax_logs
 from jaxmuon.training.checkpoint.manifest import NEW_FOLDER, damaged, read_manifest
 from jaxmuon.training.checkpoint.storage import wait_for_all_processes
 from jaxmuon.training.state import MODEL_PARTS, TrainState, from_parts, to_parts
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 from pipeline import Place
 from pipeline.checkpoint.parts import UNSTACKED, Parts, Slot, leading_axes, members_of, slot_of
 from pipeline.checkpoint.paths import check_path, storage_path

@@ -13,13 +13,13 @@ from orbax.checkpoint import v1 as ocp
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
 from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
+from jaxmuon.training.checkpoint.health import GoodStep
 from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, KernelChoice, Manifest, Origin
 from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.health import GoodStep
-from jaxmuon.training.mesh import is_main_process
-from jaxmuon.training.optimizer import update_count
+from jaxmuon.training.cluster.mesh import is_main_process
 from jaxmuon.training.state import TrainState, to_parts
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.optimizer import update_count
+from jaxmuon.training.step.train_step import Trainer
 from pipeline.checkpoint.paths import storage_path
 from pipeline.checkpoint.stored_stack import chunks_by_weight
 

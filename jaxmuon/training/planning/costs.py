@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmuon.models.layers.dispatch import copies_sent
+from jaxmuon.models.layers.experts.dispatch import copies_sent
 from jaxmuon.models.weights import declaration_of
 from jaxmuon.training.config.files import revised
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.planning.memory import bytes_per_device
 from jaxmuon.training.planning.targets import Target
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 
 _FLOAT32 = 4
 _MATMUL_EFFICIENCY = 0.6  # Of the peak, with the elementwise work between the products.

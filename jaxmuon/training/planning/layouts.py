@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxmuon.training.cluster.mesh import abstract_mesh
 from jaxmuon.training.config.files import dotted
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.mesh import abstract_mesh
 from jaxmuon.training.planning.costs import CostModel, Layout
 from jaxmuon.training.planning.memory import estimate_peak
 from jaxmuon.training.planning.targets import Target
-from jaxmuon.training.step import Trainer, available_kernels
+from jaxmuon.training.step.train_step import Trainer, available_kernels
 
 HEADROOM = 0.95
 """A layout is proposed only if its estimate is below this share of the limit, since the estimate may be low."""

@@ -4,12 +4,12 @@ import math
 import os
 from typing import Any, NamedTuple
 
-from jaxmuon.training.devices import FRACTION_VARIABLES, GPU_FRACTION
+from jaxmuon.training.cluster.devices import FRACTION_VARIABLES, GPU_FRACTION
+from jaxmuon.training.monitoring.console import log
 from jaxmuon.training.planning.layouts import LayoutSearch
 from jaxmuon.training.planning.memory import bytes_per_device, describe_bytes, estimate_peak, sharding_advice
 from jaxmuon.training.planning.targets import TARGETS, Target, target_of
-from jaxmuon.training.reporting.log import log
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.train_step import Trainer
 
 _JAX_GPU_FRACTION = 0.75
 _LARGEST_GPU_FRACTION = 0.92  # NCCL, cuBLAS and the compiled code need the rest.

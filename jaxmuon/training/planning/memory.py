@@ -8,8 +8,8 @@ import jax
 from jaxtyping import PyTree
 
 from jaxmuon.optim import GPU_BATCH_BYTES
-from jaxmuon.training.optimizer import muon_shapes
-from jaxmuon.training.step import Trainer
+from jaxmuon.training.step.optimizer import muon_shapes
+from jaxmuon.training.step.train_step import Trainer
 
 _NOTABLE_SHARE = 0.25
 _MUON_BATCHES_HELD = 3  # A batch as it arrives, its iterate and the products, and its result.

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from interpreters import stand_in_for_cudnn, tpu_interpreter
 
-from jaxmuon.models.ops import attention_cudnn, attention_tpu, causal, compare_call, cudnn_calls, record_kernel_calls
-from jaxmuon.models.ops.attention import attention, attention_with_logsumexp, attention_with_peaks
-from jaxmuon.models.ops.causal import Documents
+from jaxmuon.models.ops import compare_call, record_kernel_calls
+from jaxmuon.models.ops.attention import attention_cudnn, attention_tpu, causal, cudnn_calls
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.dense import attention, attention_with_logsumexp, attention_with_peaks
 from jaxmuon.models.ops.kernels import Kernels, use_kernels
 
 KERNELS = {kernel.name: kernel.run for kernel in attention.kernels}

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from interpreters import gpu_interpreter, needs_gpu_interpreter
 
-from jaxmuon.models.ops.grouped_matmul import grouped_matmul
-from jaxmuon.models.ops.tiles import ExpertMatrices
+from jaxmuon.models.ops.experts.grouped_matmul import grouped_matmul
+from jaxmuon.models.ops.experts.tiles import ExpertMatrices
 
 KERNELS = {kernel.name: kernel.run for kernel in grouped_matmul.kernels}
 STACKS = 2, 2, 3, 256, 128

@@ -13,15 +13,16 @@ from interpreters import gpu_interpreter, needs_gpu_interpreter, stand_in_for_cu
 
 from jaxmuon.models import load_pretrained
 from jaxmuon.models.family import abstract_model
-from jaxmuon.models.ops import causal, key_selection, recompute
-from jaxmuon.models.ops.causal import Documents
+from jaxmuon.models.ops import recompute
+from jaxmuon.models.ops.attention import causal, key_selection
+from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.index_scores import IndexerProjections, index_scores
+from jaxmuon.models.ops.attention.key_selection import NO_KEY, select_keys
+from jaxmuon.models.ops.attention.sparse import _gathered, _masked_in_cudnn, sparse_attention
 from jaxmuon.models.ops.comparison import compare_call
-from jaxmuon.models.ops.index_scores import IndexerProjections, index_scores
 from jaxmuon.models.ops.kernels import Kernel, Kernels, record_kernel_calls, use_kernels
-from jaxmuon.models.ops.key_selection import NO_KEY, select_keys
-from jaxmuon.models.ops.sparse_attention import _gathered, _masked_in_cudnn, sparse_attention
 from jaxmuon.training.config.files import load_config
-from pipeline.jaxprs import equations
+from pipeline.stacks.jaxprs import equations
 
 LENGTH, COUNT = 23, 5
 POSITIONS = np.stack([np.r_[:9, :1, :13], np.r_[:LENGTH]])
@@ -142,7 +143,7 @@ def test_cudnn_with_a_mask_and_its_weights_in_mosaic(count, monkeypatch):
 
 
 def test_with_the_indexers_kernel_off_sparse_attention_does_not_run_it(monkeypatch):
-    monkeypatch.setattr("jaxmuon.models.ops.pairs_gpu.relu_scores", lambda *_: pytest.fail("It ran."))
+    monkeypatch.setattr("jaxmuon.models.ops.attention.pairs_gpu.relu_scores", lambda *_: pytest.fail("It ran."))
     arguments = half(1, 256, 2, 64), half(1, 256, 48), half(32, 2, 48 + 64), jax.tree.map(lambda x: x[:1], HALF_INDEX)
     with use_kernels(Kernels("hopper", ops_off=frozenset({"indexer scores"}))):
         assert sparse_attention.kernel_for(*arguments, None, None).run is _masked_in_cudnn

@@ -1,0 +1,1 @@
+"""One module for each subcommand, whose `run` takes the parsed arguments."""

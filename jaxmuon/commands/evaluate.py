@@ -1,0 +1,224 @@
+"""`jaxmuon eval`: a model's next-token loss on all of `data.path`."""
+
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmuon.data import BYTES, Catalog, ChatSource, Source, Tokenizer, held_out_batches
+from jaxmuon.data.sampling.holding_out import longest_trained
+from jaxmuon.models.hf import PretrainedWeights
+from jaxmuon.training.checkpoint.finding import find_run, held_path
+from jaxmuon.training.checkpoint.manifest import Manifest, manifest_without_orbax
+from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
+from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.cluster.launch import Join, load_together
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, for_devices, own_rows
+from jaxmuon.training.cluster.sync import check_same, check_same_settings, failing_together, main_process_first
+from jaxmuon.training.config.files import outline_config, read_overrides, read_settings, revised
+from jaxmuon.training.config.ops import check_op_names
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.inputs.lineage import place_at_end
+from jaxmuon.training.inputs.sampling import Sampler, describe_source
+from jaxmuon.training.inputs.sources import Found, Opened, check_tokens, choose_tokenizer, find_sources, open_source
+from jaxmuon.training.kernels.choice import with_chosen_kernels
+from jaxmuon.training.migrate import names_documents
+from jaxmuon.training.monitoring.console import log, logging_to_console
+from jaxmuon.training.monitoring.progress import counting
+from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.state import TrainState
+from jaxmuon.training.step.train_step import Trainer
+
+Score = dict[str, Any]
+
+_KEYS = ("data", "batch", "mesh", "dtype", "kernels", "model.revision")
+_SEQ_LEN = 1024  # For a Hugging Face model, unless it has fewer positions.
+# A run's layout was for its cluster and its backward pass. Neither changes a loss.
+_ONE_DEVICE = {
+    "mesh": {"stage": 1, "data": 1, "tensor": 1, "expert": 1, "fsdp": False},
+    "pipeline": {"chunks_per_stage": 1},
+}
+
+
+@contextlib.contextmanager
+def open_scoring(
+    name: str, overrides: Sequence[str], step: int | None, join: Join | None, past_max_positions: bool = False
+) -> Iterator[Callable[[], Score]]:
+    """Entering raises `ValueError` for a mistake, before anything compiles. It yields what does the work."""
+    changes = _read_changes(overrides)
+    folder, step = find_run(name, step)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to_console(to_stderr=True))
+        path = stack.enter_context(held_path(folder, step)) if folder else None
+        config, processes = _load(name, path, changes, join)
+        devices_for(config, processes)
+        check_same_settings(config)
+        with failing_together():
+            mesh = build_mesh(config, processes)
+            trainer = Trainer(config := for_devices(config, mesh.size), mesh)
+            saved = SavedStep(path) if path else None
+            manifest = saved and saved.manifest
+            is_own_data = bool(saved) and not {"path", "format", "tokenizer"} & changes.get("data", {}).keys()
+            found = find_sources(config.data, manifest, is_resumed=is_own_data)
+        with main_process_first():  # Where hosts share the hub's cache, it downloads for all.
+            weights = saved or PretrainedWeights(name, config.model)
+            stored = folder.tokenizer_copy() if folder and "tokenizer" not in changes.get("data", {}) else None
+            tokenizer = _tokenizer(config, found, stored)
+        with failing_together():
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
+            opened = [open_source(own, tokenizer, config, cache, manifest) for own in found]
+            check_tokens(opened, tokenizer, config.model.vocab_size, manifest)
+            sampler = Sampler(config.data, "best_fit" if config.model.keeps_documents_apart else "one_a_row")
+            sources = _samples(sampler, opened)
+            if not past_max_positions:
+                _check_positions(config, manifest, sources.values())
+            counts = {"too_long": sum(map(sampler.count_too_long, opened))} if config.data.format == "chat" else {}
+            if folder and saved:
+                fraction = _trained_fraction(sources.values(), opened, saved, folder, cache)
+                counts |= {"step": saved.step, "trained_fraction": fraction}
+        facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
+        check_same(facts, "Give every process the same files, and --step if the run is live.")
+        yield lambda: _score(trainer, weights, sources) | counts
+
+
+def describe_score(score: Score) -> str:
+    def line(own: Score) -> str:
+        perplexity = math.exp(own["loss"]) if own["loss"] < 700 else math.inf
+        return f"{own['loss']:.4f} nats over {own['tokens']:,} tokens, a perplexity of {perplexity:,.2f}"
+
+    several = score["sources"] if len(score["sources"]) > 1 else {}
+    at = f", at step {score['step']}" if "step" in score else ""
+    lines = [*(f"{name}: {line(own)}" for name, own in several.items()), f"Loss {line(score)}{at}."]
+    if score.get("trained_fraction"):
+        lines.append(
+            f"That is no held-out loss: {score['trained_fraction']:.1%} of this data is in what the run trains on."
+        )
+    return "\n".join(lines)
+
+
+def _read_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    for key in (override.partition("=")[0] for override in overrides if "=" in override):
+        if key not in _KEYS and key.partition(".")[0] not in _KEYS:
+            raise ValueError(f"{key} is not a setting of eval. It takes those of {', '.join(_KEYS)}.")
+    changes = read_overrides(overrides)
+    check_op_names(changes.get("kernels"))
+    return changes
+
+
+def _load(name: str, checkpoint: Path | None, changes: dict[str, Any], join: Join | None) -> tuple[Config, int | None]:
+    def load() -> Config:
+        if checkpoint:
+            return _config(_run_settings(manifest_without_orbax(checkpoint), changes), changes)
+        others = {key: value for key, value in changes.items() if key != "model"}
+        return _config(_pretrained_settings(name, changes), others)
+
+    def outline() -> Config:
+        if checkpoint or os.path.isdir(os.path.expanduser(name)):
+            return load()
+        return outline_config({"model": {"pretrained": name}, "mesh": changes.get("mesh", {})})
+
+    return load_together(load, outline, join)
+
+
+def _run_settings(manifest: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
+    if "model" in changes:
+        raise ValueError("model.revision is for a model on the hub. Choose among a run's checkpoints with --step.")
+    config = manifest.stored_config()
+    rows = config.batch.size // (config.batch.microbatches * config.mesh.replicas)
+    # The optimizer is never built on the devices, and its settings for a weight may not suit another layout.
+    own = {"batch": {"size": rows, "microbatches": 1}, "optimizer": {"learning_rate": 0}}
+    return config.model_dump() | own | _ONE_DEVICE
+
+
+def _pretrained_settings(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(changes.get("data"), dict) or not changes["data"].get("path"):
+        raise ValueError("data.path is not set. Name what to score, as in data.path=test.txt.")
+    model = {"pretrained": name} | changes.get("model", {})
+    settings = read_settings({"model": model, "output_dir": None}, [])
+    seq_len = min(settings["model"].get("max_position_embeddings") or _SEQ_LEN, _SEQ_LEN)
+    unused = {"output_dir": "unused", "steps": 1, "optimizer": {"learning_rate": 0}}
+    return settings | unused | {"data": {"seq_len": seq_len}, "batch": {"size": 1}}
+
+
+def _config(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
+    """Unless `batch.size` is given, each replica and microbatch gets as many rows as one had."""
+    if isinstance(batch := changes.get("batch", {}), dict) and "size" not in batch:
+        mesh = changes.get("mesh")
+        counts = mesh.get("data") if isinstance(mesh, dict) else 1, batch.get("microbatches")
+        size = settings["batch"]["size"] * math.prod(count for count in counts if type(count) is int and count > 0)
+        changes = changes | {"batch": batch | {"size": size}}
+    data = changes.get("data")
+    if isinstance(data, dict) and data.get("format") == "text":  # A run's settings for chats would be refused.
+        settings = settings | {"data": settings["data"] | {"chat_template_kwargs": {}, "ignored_fields": []}}
+    return revised(settings, changes)
+
+
+def _tokenizer(config: Config, found: Sequence[Found], stored: Path | None) -> Tokenizer | None:
+    name = config.data.tokenizer or config.model.pretrained
+    if not (stored or name):  # The run had ready-made tokens.
+        return None
+    is_bytes = (name or BYTES) == BYTES
+    return choose_tokenizer(config, found, None if is_bytes else stored)
+
+
+def _samples(sampler: Sampler, opened: Sequence[Opened]) -> dict[str, Source]:
+    sources = {}
+    for source in opened:
+        samples, _ = sampler.scored(source)
+        sources[source.found.name] = samples
+        log.info(f"Data     {describe_source(source, [samples])}")
+        warning = sampler.describe_too_long(source)
+        if warning:
+            log.warning(f"Note     {warning}")
+    return sources
+
+
+def _check_positions(config: Config, run: Manifest | None, sources: Iterable[Source]) -> None:
+    trained = run.stored_config() if run else None
+    model = trained.model.as_trained(trained.data.seq_len, trained.loss) if trained else config.model
+    limit = model.max_positions()
+    longest = (x.cut.catalog.lengths.max() if isinstance(x, ChatSource) else x.cut.catalog.tokens for x in sources)
+    if limit and min(config.data.seq_len, max(longest) - 1) > limit:
+        raise ValueError(
+            f"data.seq_len is {config.data.seq_len}, but the model has {limit} positions. Set it to {limit}, or to "
+            "score beyond those, add --past-max-positions."
+        )
+
+
+def _trained_fraction(
+    sources: Iterable[Source], opened: Sequence[Opened], saved: SavedStep, folder: RunFolder, cache: Path
+) -> float | None:
+    """How much of the data is in what the run or its parents train on. None if its folder does not tell."""
+    if not all(map(names_documents, saved.manifest.data)):
+        return None
+    try:
+        trained = place_at_end(saved.manifest, saved.step, folder, opened, cache).history.trained
+    except ValueError:
+        return None
+    scored = Catalog.joined([source.cut.catalog for source in sources])
+    return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)
+
+
+def _score(trainer: Trainer, weights: SavedStep | PretrainedWeights, sources: dict[str, Source]) -> Score:
+    stored = weights.manifest.kernel_choice if isinstance(weights, SavedStep) else None
+    trainer, _ = with_chosen_kernels(trainer, stored, may_time=False)  # The times would include a backward pass.
+    if isinstance(weights, SavedStep):
+        state = weights.restore_model(trainer)
+    else:
+        params, model_state = pretrained_stacks(trainer.pipe, weights)
+        state = TrainState(params, model_state, None)
+    size, rows, scores = trainer.config.batch.size, own_rows(trainer.abstract_batch), {}
+    for name, source in sources.items():
+        batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")
+        loss = trainer.weighted_loss(state, batches)
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"The loss on {name} is {loss}. The model's weights may be ruined.")
+        scores[name] = {"loss": loss, "tokens": sum(map(source.target_count, range(len(source))))}
+    tokens = sum(own["tokens"] for own in scores.values())
+    loss = sum(own["loss"] * own["tokens"] for own in scores.values()) / tokens
+    return {"loss": loss, "tokens": tokens, "sources": scores}

@@ -1,0 +1,134 @@
+"""Draws batches from sources of samples: shuffled for training, and in order for scoring."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+from jaxtyping import Int
+
+from jaxmuon.data.sampling.order import Reading, read_before, sample_order, samples_drawn, shuffle_seed
+from jaxmuon.data.sampling.packed import Packed, stack
+from jaxmuon.data.sampling.sources import Source
+
+__all__ = [
+    "OwnRows",
+    "Rows",
+    "Samples",
+    "WeightedBatch",
+    "as_weighted",
+    "held_out_batches",
+    "read_ahead",
+    "shuffled_batches",
+]
+
+Samples = Int[np.ndarray, "batch seq_and_last_target"]
+Rows = Samples | Packed
+"""Where each row is one sequence and every target counts, the tokens say it all."""
+OwnRows = Int[np.ndarray, " rows"] | slice
+"""The part of each batch that this process reads."""
+
+_ALL = slice(None)
+_READ_AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+
+
+def shuffled_batches(
+    sources: Sequence[Source],
+    size: int,
+    seed: int,
+    rows: OwnRows = _ALL,
+    readings: Sequence[Sequence[Reading]] | None = None,
+    mixed: int = 0,
+) -> grain.MapDataset[Rows]:
+    """Endless batches, each source shuffled anew for each of its epochs. A step's number is all the state.
+
+    Args:
+        sources: They take turns, by their weights.
+        size: The rows of a batch.
+        seed: Of the shuffles, unless there are `readings`.
+        rows: Which rows to read.
+        readings: For each source, what has been read of it. The last is the one to go on with.
+        mixed: How many turns these sources have had together, under these weights.
+    """
+    weights = [source.weight for source in sources]
+    turns = samples_drawn(weights, mixed)
+
+    def order(n: int) -> grain.MapDataset:
+        own = readings[n] if readings else [Reading(sources[n].cut, shuffle_seed(seed, n), 0)]
+        indices = sample_order(len(sources[n]), own[-1].seed, read_before(own))
+        return _skipping(indices, own[-1].drawn - turns[n]).map(lambda index: (n, index))
+
+    picks: Any = grain.MapDataset.mix([*map(order, range(len(sources)))], weights)
+    own_rows = np.arange(size)[rows].tolist()
+    return _endless(lambda step: _read(sources, [picks[mixed + step * size + row] for row in own_rows]))
+
+
+def read_ahead(batches: grain.MapDataset[Rows], start: int, stop: int) -> Iterable[Rows]:
+    return batches.slice(slice(start, stop)).to_iter_dataset(_READ_AHEAD)
+
+
+class WeightedBatch(NamedTuple):
+    """`rows` may be only this process's. The whole batch has `targets` that count, and this `share` of the loss."""
+
+    rows: Packed
+    share: float
+    targets: int
+
+
+def as_weighted(rows: Rows) -> WeightedBatch:
+    """A training batch, in the form that is scored. Only its rows are known, so its targets are not counted."""
+    if not isinstance(rows, Packed):
+        rows = Packed(rows[:, :-1], rows[:, 1:], np.ones_like(rows[:, 1:], np.float32), None, None)
+    return WeightedBatch(rows, 1.0, 0)
+
+
+def held_out_batches(
+    sources: Sequence[Source], size: int, most: int | None, rows: OwnRows = _ALL
+) -> Iterator[WeightedBatch]:
+    """Every sample once, or if `most` batches cannot hold them, samples that are evenly spaced within each source.
+
+    A source's targets count alike, and together as its share of the mix. Rows that fill the last batch do not count.
+    """
+    sources = [source for source in sources if len(source)]
+    counts = [*map(len, sources)] if most is None else _share_out(size * most, sources)
+    picks, targets, weights = [], [], []
+    for source, count in zip(sources, counts, strict=True):
+        places = [i * len(source) // count for i in range(count)]
+        own_targets = [source.target_count(place) for place in places]
+        picks += [(source, place) for place in places]
+        targets += own_targets
+        weights += [source.weight / sum(other.weight for other in sources) / max(sum(own_targets), 1)] * count
+    padding = -len(picks) % size
+    picks, targets, weights = picks + picks[:1] * padding, targets + [0] * padding, weights + [0.0] * padding
+    for start in range(0, len(picks), size):
+        whole, own = slice(start, start + size), np.arange(start, start + size)[rows]
+        batch = stack([source.read_packed(place) for source, place in (picks[i] for i in own)])
+        relative = np.array([[weights[i] / max(weights[whole])] for i in own], np.float32)
+        share = float(np.dot(weights[whole], targets[whole]))
+        yield WeightedBatch(batch._replace(weights=batch.weights * relative), share, sum(targets[whole]))
+
+
+def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
+    """By weight, but at least one each. What a small source cannot use goes to the others."""
+    counts = [0] * len(sources)
+    scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n]) / sources[n].weight)
+    for place, n in enumerate(scarcest_first):
+        share = sources[n].weight / sum(sources[other].weight for other in scarcest_first[place:])
+        counts[n] = min(max(round(share * samples), 1), len(sources[n]))
+        samples -= counts[n]
+    return counts
+
+
+def _skipping(endless: grain.MapDataset, count: int) -> grain.MapDataset:
+    """A slice would have an end, and `mix` would overflow in working out its own."""
+    return _endless(lambda index: endless[index + count])
+
+
+def _endless(item_at: Callable[[int], Any]) -> grain.MapDataset:
+    return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: item_at(index))
+
+
+def _read(sources: Sequence[Any], picks: Sequence[tuple[int, int]]) -> Rows:
+    if sources[0].has_documents:
+        return stack([sources[source].read_packed(index) for source, index in picks])
+    return np.stack([sources[source].read(index) for source, index in picks])

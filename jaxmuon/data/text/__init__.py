@@ -1,0 +1,1 @@
+"""A stream of tokens on disk."""

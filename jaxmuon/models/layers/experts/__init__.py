@@ -1,0 +1,1 @@
+"""A mixture of experts: its router, and how tokens reach their experts."""

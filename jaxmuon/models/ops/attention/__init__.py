@@ -1,0 +1,1 @@
+"""Dense, sparse and cached attention, and the indexer that selects keys."""

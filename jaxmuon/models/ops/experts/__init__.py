@@ -1,0 +1,1 @@
+"""The experts' products, and the exchange of their tokens."""

@@ -1,0 +1,1 @@
+"""A run's sources, and its position in them."""

@@ -1,0 +1,153 @@
+"""Cuts opened sources into the samples that are trained on, held out or scored. No scored document is trained on."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmuon.data import Catalog, Chats, ChatSource, Corpus, Counts, Excerpt, Packing, Source, TextSource
+from jaxmuon.data.sampling.holding_out import History, Split, hold_out, longest_trained, trainable, unseen_from
+from jaxmuon.training.config.settings import DataConfig
+from jaxmuon.training.inputs.sources import Opened
+
+
+class Samples(NamedTuple):
+    """One source's."""
+
+    training: Source
+    held_out: Source
+
+
+class Sampler(NamedTuple):
+    """A run's way to cut any source. Unless it `keeps_first_turns`, a chat that is too long is left out whole."""
+
+    data: DataConfig
+    packing: Packing = "best_fit"
+    keeps_first_turns: bool = True
+
+    def split(self, sources: Sequence[Opened], history: History) -> list[Samples]:
+        """What one source holds out, no source trains on."""
+        catalogs = [self._usable(source, samples=2 if self.data.held_out else 1) for source in sources]
+        splits = [self._hold_out(x, catalog, history) for x, catalog in zip(sources, catalogs, strict=True)]
+        limits = [split.limits(catalog) for split, catalog in zip(splits, catalogs, strict=True)]
+        samples = []
+        for source, catalog, split in zip(sources, catalogs, splits, strict=True):
+            training = self.training(source, trainable(catalog, limits))
+            if not len(training):
+                raise ValueError(
+                    f"{source.found.key}: {source.found.name} has nothing left to train on, as its documents are "
+                    "copies of those that are held out. Leave it out, or set data.held_out=0."
+                )
+            if isinstance(source.tokens, Chats):
+                numbers = source.tokens.chat_numbers
+                stops = catalog.lengths * np.isin(numbers, numbers[split.is_held_out])
+            else:
+                stops = catalog.lengths * split.is_held_out
+            samples.append(Samples(training, self.held_out(source, unseen_from(split.seen), stops)))
+        return samples
+
+    def training(self, source: Opened, lengths: Counts) -> Source:
+        """The first `lengths` tokens of each document."""
+        return self._cut(source, 0, lengths, has_rest=False)
+
+    def held_out(self, source: Opened, starts: Counts, stops: Counts) -> Source:
+        is_short = np.maximum(stops - starts, 0).sum() <= self.data.seq_len
+        return self._cut(source, starts, stops, has_rest=bool(is_short))
+
+    def scored(self, source: Opened, trained: Sequence[Catalog] = ()) -> tuple[Source, int]:
+        """All of it but the documents that were `trained` on, and how many tokens those have."""
+        catalog = self._usable(source, samples=0)
+        is_seen = longest_trained(trained, catalog.hashes) > 1  # A first token is only an input of what is held out.
+        samples = self._cut(source, 0, catalog.lengths * ~is_seen, has_rest=True)
+        if not (is_seen.any() or has_targets(samples)):
+            raise ValueError(f"{source.found.key}: {source.found.name} has no token to predict. Name a longer text.")
+        return samples, catalog[is_seen].tokens
+
+    def fitting_lengths(self, chats: Chats) -> Counts:
+        lengths = chats.fitting_lengths(self.data.seq_len)
+        return lengths if self.keeps_first_turns else lengths * (lengths == chats.catalog.lengths)
+
+    def count_too_long(self, source: Opened) -> int:
+        """The chats that are left out, whole or in part."""
+        if not isinstance(source.tokens, Chats):
+            return 0
+        return len(np.unique(source.tokens.chat_numbers[source.tokens.catalog.lengths - 1 > self.data.seq_len]))
+
+    def describe_too_long(self, source: Opened) -> str:
+        """A warning, if any chat is."""
+        chats, count = source.tokens, self.count_too_long(source)
+        if not (isinstance(chats, Chats) and count):
+            return ""
+        return (
+            f"data.seq_len = {self.data.seq_len} is too short for {count:,} of the {chats.chat_numbers[-1] + 1:,} "
+            f"chats of {source.found.name}, which drops {chats.dropped_fraction(self.fitting_lengths(chats)):.2%} of "
+            f"the assistant's tokens. The longest needs {chats.seq_len_for(0)}."
+        )
+
+    def _cut(self, source: Opened, starts: Counts | int, stops: Counts, *, has_rest: bool) -> Source:
+        tokens, weight, data = source.tokens, source.found.weight, self.data
+        if isinstance(tokens, Chats):
+            return ChatSource(tokens, stops, data.seq_len, self.packing, weight)
+        return TextSource(Excerpt(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
+
+    def _hold_out(self, source: Opened, catalog: Catalog, history: History) -> Split:
+        if isinstance(source.tokens, Corpus):
+            return hold_out(catalog, self.data.held_out, self.data.seq_len, history)
+        # A chat counts as one, by its first sequence that fits.
+        fitting = np.flatnonzero(catalog.lengths)
+        split = hold_out(Catalog(catalog.hashes[fitting], np.ones_like(fitting)), self.data.held_out, None, history)
+        is_held_out = np.isin(np.arange(len(catalog)), fitting[split.is_held_out])
+        return Split(is_held_out, np.zeros_like(catalog.lengths))
+
+    def _usable(self, source: Opened, samples: int) -> Catalog:
+        """Its documents, at the lengths that can be used. Text must fill so many `samples`."""
+        if isinstance(source.tokens, Corpus):
+            self._check_length(source, samples)
+            return source.tokens.catalog
+        lengths = self.fitting_lengths(source.tokens)
+        self._check_dropped(source, source.tokens, lengths)
+        return Catalog(source.tokens.catalog.hashes, lengths)
+
+    def _check_length(self, source: Opened, samples: int) -> None:
+        length, seq_len = source.tokens.catalog.tokens, self.data.seq_len
+        if samples and length <= samples * seq_len:
+            need = "one sample to train on and one to hold out need" if samples > 1 else "one sample needs"
+            shorter = f", or set data.seq_len to {(length - 1) // samples}" if length > 2 * samples else ""
+            raise ValueError(
+                f"{source.found.key}: {source.found.name} is too short: it has {length} tokens, but {need} "
+                f"{samples * seq_len + 1}. Name a longer text{shorter}."
+            )
+
+    def _check_dropped(self, source: Opened, chats: Chats, lengths: Counts) -> None:
+        found, allowed, dropped = source.found, self.data.max_dropped_fraction, chats.dropped_fraction(lengths)
+        if dropped == 1:
+            raise ValueError(
+                f"{found.key}: no chat of {found.name} has a turn that fits in data.seq_len = {self.data.seq_len}. "
+                f"Set it to {chats.seq_len_for(0)}, which holds the longest."
+            )
+        if dropped > allowed and not found.is_resumed:
+            whole, nearly = chats.seq_len_for(0), chats.seq_len_for(allowed)
+            shorter = f" ({nearly} holds all but {allowed:.2%})" if nearly < whole else ""
+            raise ValueError(
+                f"{found.key}: {dropped:.1%} of the assistant's tokens in {found.name} are in turns that end beyond "
+                f"data.seq_len = {self.data.seq_len}. Set data.seq_len={whole} to hold them{shorter}, or "
+                f"data.max_dropped_fraction={math.ceil(100 * dropped) / 100} to do without them."
+            )
+
+
+def has_targets(source: Source) -> bool:
+    return any(map(source.target_count, range(len(source))))
+
+
+def describe_source(source: Opened, samples: Sequence[Source], epochs: float | None = None) -> str:
+    size = source.size
+    if isinstance(source.tokens, Chats):
+        members = np.concatenate([own.members for own in samples if isinstance(own, ChatSource)])
+        rows = sum(map(len, samples))
+        filled = sum((own.cut.catalog.lengths - 1).sum() for own in samples) / max(rows * samples[0].seq_len, 1)
+        size = (
+            f"{len(np.unique(source.tokens.chat_numbers[members])):,} chats packed in {rows:,} rows, {filled:.0%} full"
+        )
+    passes = "" if epochs is None else f" {epochs:.2g} epochs,"
+    return f"{size},{passes} of {source.found.name}: {source.found.files.describe()}{source.notes}"

@@ -1,0 +1,1 @@
+"""Compares and times a step's kernels, and chooses among them."""

@@ -1,0 +1,1 @@
+"""Tells the user how a run goes."""

@@ -1,1 +1,0 @@
-"""What a run says of itself: its log, its metrics and their curves."""

@@ -1,0 +1,45 @@
+"""From the rows that the data gives to the batch that the model takes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, PyTree
+
+from jaxmuon.data import Packed, Rows
+from jaxmuon.models.batch import Batch, Documents
+from jaxmuon.training.cluster.mesh import BATCH_AXES
+from jaxmuon.training.config.settings import Config
+
+Samples = Int[Array, "batch seq_and_last_target"]
+"""A batch in which each row is one sequence, and every target counts."""
+
+_BY_ROW = PartitionSpec(BATCH_AXES)
+
+
+def abstract_batch(config: Config, mesh: Mesh | AbstractMesh) -> PyTree:
+    """The shapes of what a step takes: `Samples`, or for masked documents and chats a `Batch`."""
+    size, seq_len, sharding = config.batch.size, config.data.seq_len, NamedSharding(mesh, _BY_ROW)
+    if not config.data.has_documents:
+        return jax.ShapeDtypeStruct((size, seq_len + 1), jnp.int32, sharding=sharding)
+    ids: Any = jax.ShapeDtypeStruct((size, seq_len), jnp.int32, sharding=sharding)
+    return Batch(ids, ids, ids.update(dtype=jnp.float32), Documents(ids, ids))
+
+
+def on_devices(rows: Rows, size: int, mesh: Mesh) -> Samples | Batch:
+    """Joins each process's `rows` into a batch of `size`."""
+
+    def place(x: Any) -> Array:
+        return jax.make_array_from_process_local_data(NamedSharding(mesh, _BY_ROW), x, (size, x.shape[1]))
+
+    if not isinstance(rows, Packed):
+        return place(rows)
+    documents = None if rows.segment_ids is None else Documents(place(rows.positions), place(rows.segment_ids))
+    return Batch(place(rows.tokens), place(rows.targets), place(rows.weights), documents)
+
+
+def as_batch(batch: Samples | Batch) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
+    return Batch(batch[:, :-1], batch[:, 1:], jnp.ones_like(batch[:, 1:], jnp.float32))

@@ -1,0 +1,232 @@
+"""Lays a model out on a mesh: which stage runs which layers, and which devices share which weights."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
+from jaxtyping import Array, Key, PyTree
+
+from jaxmuon.models import PipelineLayer
+from jaxmuon.models.axes import MeshAxes
+from jaxmuon.models.family import abstract_model, model_code
+from jaxmuon.models.layers.experts.moe import Router
+from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
+from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
+from jaxmuon.training.cluster.mesh import BATCH_AXES, linked_neighbours
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.step.qk_clip import MAX_STATS, sow_largest_logits
+from pipeline import Pipeline, Shared, balanced_layout
+
+Stacks = dict[str, Any]
+"""Variables as the pipeline holds them: like layers' in one `[stage, slot, ...]` array, and a tied one alone."""
+
+_POLICIES: dict[str, Callable[..., Any]] = {
+    "full": choices_saveable,
+    "partial": dear_saveable,
+    "selective": products_saveable,
+    "none": jax.checkpoint_policies.everything_saveable,
+}
+# With their sorting and their exchange, routed experts take so many times as long as dense products. Modelled on H100s.
+_ROUTED_SLOWNESS = 2.5
+
+
+class StagedModel:
+    """A run's model as a pipeline of abstract layers. Its input is the tokens and the family's `pipeline_batch`.
+
+    `devices_per_host` is for devices that are not there, and so cannot say which of them fast links join.
+
+    Attributes:
+        variables: The model's abstract variables, by path.
+        layers: Its `PipelineLayer`s, by name and in order.
+        costs: Each layer's multiply-adds for a token, by name and in order.
+        durations: Each layer's time, in the same unit. They balance the stages.
+        chunks: The names of the layers in each chunk.
+        pipe: The pipeline.
+        abstract_params: The plain tree of parameters, to write options against.
+        evaluation_pipe: The same in `eval()` mode.
+        is_random: Whether the layers hold random streams.
+        sows_logits: Whether they have attention that tells its largest logits.
+    """
+
+    def __init__(self, config: Config, mesh: Mesh | AbstractMesh, devices_per_host: int | None = None) -> None:
+        self._config, self._mesh = config, mesh
+        self._axes = _mesh_axes(config, mesh, devices_per_host or linked_neighbours(mesh))
+        self._family = config.model.for_training(config.data.seq_len, config.loss)
+        self._model = abstract_model(self._family, self._axes)
+        self.sows_logits = sow_largest_logits(self._model)
+        self.variables = variables_by_path(self._model)
+        self.is_random = bool(nnx.state(self._model, nnx.RngState))
+        self.layers = self._layers_of(self._model)
+        self.costs = {name: active_size(x.module) if x.cost is None else x.cost for name, x in self.layers.items()}
+        self.durations = {name: self.costs[name] + _routing_delay(x) for name, x in self.layers.items()}
+        self.chunks = self.balance(mesh.shape["stage"] * config.pipeline.chunks_per_stage)
+        self.pipe = self.evaluation_pipe = self._pipeline(self.layers)
+        self._check_variables()
+        self.abstract_params = self.pipe.abstract_params()
+        deterministic = nnx.clone(self._model)
+        deterministic.eval()
+        if nnx.graphdef(deterministic) != nnx.graphdef(self._model):
+            self.evaluation_pipe = self._pipeline(self._layers_of(deterministic))
+
+    @property
+    def active_parameters(self) -> int:
+        return active_size(self._model)
+
+    @property
+    def routers(self) -> list[Router]:
+        """One for each time that a token passes it."""
+        modules = (module for layer in self.layers.values() for _, module in nnx.iter_modules(layer.module))
+        return [module for module in modules if isinstance(module, Router)]
+
+    @functools.cached_property
+    def router_states(self) -> dict[str, set[str]]:
+        """For each variable that steers a router and is no parameter, the paths of that router's weights."""
+        states = {}
+        for keys, module in nnx.iter_modules(self._model):
+            if isinstance(module, Router):
+                paths = {name: "/".join(map(str, (*keys, name))) for name in variables_by_path(module)}
+                weights = {paths[name] for name in variables_by_path(module, nnx.Param)}
+                states |= dict.fromkeys(set(paths.values()) - weights, weights)
+        return states
+
+    @property
+    def flops_per_token(self) -> float:
+        """Of the forward and backward passes, as in PaLM (arXiv 2204.02311), but only for keys that a query reads.
+
+        Recomputation and the optimizer do not count, and frozen weights count like any others.
+        """
+        return 6 * sum(self.costs.values()) + self._family.attention_flops(self._config.data.seq_len, self._config.loss)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_params))
+
+    def init(self, key: Key[Array, ""]) -> tuple[Stacks, Stacks]:
+        """The parameters and the other variables. A key gives the same values in every layout."""
+
+        def make_layers(key: Key[Array, ""]) -> dict[str, Shared]:
+            with model_code():
+                model = self._family.build(nnx.Rngs(key), self._axes)
+            sow_largest_logits(model)  # The pipeline expects the very layers that it was made from.
+            return _with_batch(self._layers_of(model))
+
+        declared = {path: declaration_of(variable).initializer for path, variable in self.variables.items()}
+        initializers = {path: initializer for path, initializer in declared.items() if initializer}
+        params = self.pipe.init(make_layers, key, initializers=initializers)
+        return params, self.pipe.init_state(make_layers, key, initializers=initializers)
+
+    @functools.cached_property
+    def owners(self) -> dict[str, str]:
+        """For each variable, the name of the first layer to use it."""
+        uses = {f"{name}/{path}": name for name, x in self.layers.items() for path in variables_by_path(x.module)}
+        return {path: uses[path] for path in self.variables}
+
+    def depths(self) -> dict[str, int]:
+        """For each variable, how far the first layer to use it is below the top."""
+        by_layer = {
+            name: len(self.layers) - index if layer.depth is None else layer.depth
+            for index, (name, layer) in enumerate(self.layers.items(), 1)
+        }
+        return {path: by_layer[name] for path, name in self.owners.items()}
+
+    def balance(self, chunks: int) -> list[list[str]]:
+        """The names of the layers in each of so many chunks of like cost."""
+        groups: list[list[str]] = []
+        for name, layer in self.layers.items():
+            if layer.with_previous and groups:
+                groups[-1].append(name)
+            else:
+                groups.append([name])
+        counts = balanced_layout([sum(self.durations[name] for name in group) for group in groups], chunks)
+        remaining = iter(groups)
+        return [[name for group in itertools.islice(remaining, count) for name in group] for count in counts]
+
+    def _layers_of(self, model: nnx.Module) -> dict[str, PipelineLayer]:
+        with model_code():
+            layers = self._family.pipeline_layers(model, self._config.loss)
+        if not (isinstance(layers, dict) and layers and all(isinstance(x, PipelineLayer) for x in layers.values())):
+            raise ValueError("pipeline_layers must return a dict from paths to jaxmuon.models.PipelineLayer.")
+        return layers
+
+    def _pipeline(self, layers: Mapping[str, PipelineLayer]) -> Pipeline:
+        config = self._config
+        return Pipeline(
+            _with_batch(layers),
+            _last_output,
+            self._mesh,
+            microbatches=config.batch.microbatches,
+            schedule=config.pipeline.schedule,
+            chunks_per_stage=config.pipeline.chunks_per_stage,
+            layout=[len(chunk) for chunk in self.chunks],
+            costs=list(self.durations.values()),
+            policy=_POLICIES[config.pipeline.recompute],
+            max_stats=MAX_STATS if self.sows_logits else (),
+            batch_axes=BATCH_AXES,
+            specs={path: spec for path, x in self.variables.items() if len(spec := declaration_of(x).sharding)},
+            layer_axes=self._axes.tensor,
+            shard_weights="layer" if config.mesh.fsdp else True,
+            in_place=[path for path, x in self.variables.items() if declaration_of(x).in_place],
+        )
+
+    def _check_variables(self) -> None:
+        places, name = self.pipe.places, self._family.model_type
+        if missing := self.variables.keys() - places.keys():
+            instead = f", which have {min(others)} instead" if (others := places.keys() - self.variables.keys()) else ""
+            raise ValueError(
+                f"{min(missing)} of {name} is not among its pipeline_layers{instead}. Each module must be in one, and "
+                "the first to use it must be named by its path in the model. Keep a tied one under a single attribute."
+            )
+        if strays := places.keys() - self.variables.keys():
+            raise ValueError(f"The pipeline_layers of {name} have {min(strays)}, which build did not put in the model.")
+        for path, variable in self.variables.items():
+            if not isinstance(variable, nnx.Variable):
+                raise ValueError(f"{path} of {name} is a bare array. Make it an nnx.Param, or another nnx.Variable.")
+            if isinstance(variable, nnx.Param) and variable.dtype != jnp.float32:
+                raise ValueError(f"{path} of {name} is {variable.dtype}. Build it in float32: `dtype` sets the cast.")
+        shardings = [tuple(declaration_of(variable).sharding) for variable in self.variables.values()]
+        if self._axes.tensor and "tensor" not in jax.tree.leaves(shardings):
+            raise ValueError(
+                f"mesh.tensor is {self._config.mesh.tensor}, but {name} shards no weight over it. Set it to 1."
+            )
+
+
+@dataclasses.dataclass(frozen=True)  # So that layers with the same `apply` are equal, and share their code.
+class _PassBatchOn:
+    apply: Callable[[Any, Any, Any], Any]
+
+    def __call__(self, module: nnx.Module, inputs: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        x, batch = inputs
+        with model_code():
+            return self.apply(module, x, batch), batch
+
+
+def _routing_delay(layer: PipelineLayer) -> float:
+    """A layer that states its own cost is taken at its word."""
+    shares = [(x.size, declaration_of(x).active_share) for x in variables_by_path(layer.module).values()]
+    routed = sum(size * share for size, share in shares if share < 1)
+    return (_ROUTED_SLOWNESS - 1) * routed if layer.cost is None else 0
+
+
+def _with_batch(layers: Mapping[str, PipelineLayer]) -> dict[str, Shared]:
+    return {name: Shared(layer.module, _PassBatchOn(layer.apply)) for name, layer in layers.items()}
+
+
+def _last_output(outputs: tuple[PyTree, PyTree], targets: None) -> Array:
+    loss, _ = outputs
+    if getattr(loss, "shape", None) != ():
+        raise ValueError(
+            f"The last of pipeline_layers must return a scalar loss, not {jax.tree.map(jax.typeof, loss)}."
+        )
+    return loss
+
+
+def _mesh_axes(config: Config, mesh: Mesh | AbstractMesh, devices_per_host: int) -> MeshAxes:
+    tensor = ("tensor",) if config.mesh.tensor > 1 else ()
+    experts = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1) if config.mesh.expert > 1 else ()
+    return MeshAxes(tensor, experts, devices_per_host if experts and devices_per_host < mesh.size else None)

@@ -1,0 +1,292 @@
+"""The compiled functions of a run: initialise, train one step, evaluate."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Key, PyTree, Shaped
+
+import jaxmuon
+from jaxmuon.data import Rows, WeightedBatch
+from jaxmuon.models import Batch
+from jaxmuon.models.batch import with_mean_one
+from jaxmuon.models.family import model_code
+from jaxmuon.models.ops import (
+    NVIDIA,
+    Architecture,
+    KernelCall,
+    Kernels,
+    architecture_of,
+    record_kernel_calls,
+    use_kernels,
+)
+from jaxmuon.models.weights import dtype_of
+from jaxmuon.optim import leaves_by_path
+from jaxmuon.training.cluster.mesh import BATCH_AXES
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.state import TrainState
+from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices
+from jaxmuon.training.step.compiler import Options, exchange_options, step_options
+from jaxmuon.training.step.model import Stacks, StagedModel
+from jaxmuon.training.step.norms import Norms
+from jaxmuon.training.step.optimizer import build_optimizer, frozen_slots, held_weights, update_count, uses_muon_kernel
+from jaxmuon.training.step.qk_clip import QkClip, largest_logit
+from jaxmuon.training.step.schedules import Peaks, build_schedule
+from pipeline.checkpoint.parts import with_shardings
+
+Metrics = dict[str, Shaped[Array, "..."]]
+"""Scalars, but for those in `norms.BY_LAYER`."""
+
+_STEP_METRICS = {"loss", "grad_norm", "learning_rate", "skipped"}
+_RUN_METRICS = {"step", "eval_loss", "eval_tokens", "initial_eval_loss", "tokens_per_second", "mfu"}
+_SMALL_STEP = 10**9  # Parameters times tokens: about a third of a second on two cores.
+
+
+class DryRun(NamedTuple):
+    """What tracing the layers tells, with references in place of the kernels, which may not have been checked yet."""
+
+    working_bytes: Any  # As `Pipeline.working_bytes` gives them.
+    kernel_calls: list[KernelCall]
+
+
+class CompiledStep(NamedTuple):
+    """A program that serves any learning rate, and this run's rates."""
+
+    program: jax.stages.Compiled
+    peaks: Peaks
+
+    def __call__(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
+        return self.program(state, batch, self.peaks)
+
+
+def available_kernels(config: Config, architecture: Architecture) -> Kernels:
+    if isinstance(config.kernels, dict):
+        return Kernels(architecture, ops_off=frozenset(op for op, mode in config.kernels.items() if mode == "xla"))
+    return Kernels(architecture if config.kernels == "auto" else None)
+
+
+class Trainer:
+    """Holds no arrays, and compiles nothing until it is used.
+
+    A resumed run has had `updates`, and `moments_since` counts those before each trained weight's moments began.
+    `kernels` are by default all that the mesh's devices have, unchecked: see `kernel_choice.py`. The schedule begins
+    after `schedule_start` updates, which a branch has inherited. `devices_per_host` is as in `StagedModel`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh | AbstractMesh,
+        updates: int = 0,
+        moments_since: Mapping[str, int] = {},
+        kernels: Kernels | None = None,
+        schedule_start: int = 0,
+        devices_per_host: int | None = None,
+    ) -> None:
+        self.config, self.schedule_start = config, schedule_start
+        self.mesh: Any = mesh
+        self._devices_per_host = devices_per_host
+        self.kernels = kernels or available_kernels(config, architecture_of(self.mesh.devices.flat[0]))
+        self._dry_runs: dict[Kernels, DryRun] = {}
+        self.model = StagedModel(config, mesh, devices_per_host)
+        self.pipe = self.model.pipe
+        self._microbatches = config.batch.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+        places = self.pipe.places
+        self._frozen = frozen_slots(config, self.model)
+        self.frozen_stacks = [stack for stack, slots in self._frozen.items() if slots.all()]
+        self.moments_since = {
+            path: moments_since.get(path, updates)
+            for path, (stack, stage, slot) in places.items()
+            if stack in self._frozen and not self._frozen[stack][() if stage is None else (stage, slot)]
+        }
+        self._stacks_with_frozen = {place.stack for path, place in places.items() if path not in self.moments_since}
+        self.compute_dtypes = {
+            place.stack: dtype_of(self.model.variables[path], config.dtype) for path, place in places.items()
+        }
+        self.peaks = Peaks.of(config)
+        self._tx = self._optimizer(self.peaks)
+        limit = config.optimizer.qk_clip
+        self._qk_clip = QkClip(limit, self.model.layers, places, held_weights(config, self.model)) if limit else None
+
+        params, model_state = self.pipe.abstract_stacks()
+        shapes = jax.eval_shape(self._start, params, model_state)
+        self.abstract_state = with_shardings(shapes, params | model_state, places, mesh)
+        self.abstract_batch = abstract_batch(config, mesh)
+
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        replicated = NamedSharding(mesh, PartitionSpec())
+        self.init = jax.jit(self._init, out_shardings=shardings)
+        self.start = jax.jit(self._start, donate_argnums=(0, 1), out_shardings=shardings)
+        options = exchange_options(mesh)
+        self._jitted_step = jax.jit(
+            self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
+        )
+        self.evaluate = jax.jit(self.held_out_loss, compiler_options=options)
+
+    def step(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
+        """Consumes the state. The first call compiles, without those `compiler_options` that only save time."""
+        return self._jitted_step(state, batch, self.peaks)
+
+    @property
+    def compiler_options(self) -> Options:
+        mesh = self.config.mesh
+        return step_options(self.mesh, has_fsdp=mesh.fsdp, has_exchange=mesh.expert > 1, is_small=self._is_small)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.model.parameter_count * self.config.batch.size * self.config.data.seq_len < _SMALL_STEP
+
+    def compile_init(self) -> jax.stages.Compiled:
+        options = self.compiler_options
+        if options and self._is_small:
+            options["xla_backend_optimization_level"] = 0  # It runs once, in less time than optimising it would take.
+        return self.init.lower().compile(options)
+
+    def trace_step(self) -> jax.stages.Traced:
+        return self._jitted_step.trace(self.abstract_state, self.abstract_batch, self.peaks)
+
+    def lower_step(self) -> jax.stages.Lowered:
+        return self.trace_step().lower()
+
+    def compile_step(self, options: Options | None = None) -> CompiledStep:
+        return CompiledStep(self.lower_step().compile(self.compiler_options | (options or {})), self.peaks)
+
+    @functools.cached_property
+    def norms(self) -> Norms:
+        return Norms(self.config, self.model)
+
+    @property
+    def dry_run(self) -> DryRun:
+        return self.dry_run_with(self.kernels)
+
+    def dry_run_with(self, kernels: Kernels) -> DryRun:
+        """Other kernels may get other calls, since a layer may shape its arrays to suit the one that will run."""
+        if kernels not in self._dry_runs:
+            arguments = jax.eval_shape(self.pipeline_arguments, self.abstract_state, self.abstract_batch)
+            with self.tracing(), use_kernels(kernels), record_kernel_calls() as calls:
+                working_bytes = self.pipe.working_bytes(**arguments, frozen=self.frozen_stacks)
+            self._dry_runs[kernels] = DryRun(working_bytes, calls)
+        return self._dry_runs[kernels]
+
+    def with_kernels(self, kernels: Kernels) -> "Trainer":
+        if kernels == self.kernels:
+            return self
+        return Trainer(
+            self.config, self.mesh, 0, self.moments_since, kernels, self.schedule_start, self._devices_per_host
+        )
+
+    @functools.cached_property
+    def profile(self) -> Any:
+        """As `Pipeline.profile` gives it. References replace the kernels that are not written in plain JAX."""
+        arguments = jax.eval_shape(self.pipeline_arguments, self.abstract_state, self.abstract_batch)
+        is_gpu = self.kernels.architecture in (*NVIDIA, "other")
+        plain = dataclasses.replace(self.kernels, architecture="other" if is_gpu else None)
+        with self.tracing(), use_kernels(plain):
+            return self.pipe.profile(**arguments, frozen=self.frozen_stacks)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The settings under which the model is traced."""
+        # Accelerators round the operands of a float32 product unless told not to.
+        precision = "highest" if self.config.dtype == "float32" else "default"
+        with jax.default_matmul_precision(precision), use_kernels(self.kernels):
+            yield
+
+    def pipeline_arguments(self, state: TrainState, batch: Samples | Batch) -> dict[str, Any]:
+        """What the pipeline's methods take: weights in the compute dtype, the batch, and a key for any dropout."""
+        batch = as_batch(batch)
+        batch = batch._replace(weights=with_mean_one(batch.weights))
+        with model_code():
+            inputs = batch.tokens, self.config.model.pipeline_batch(batch, self.config.loss)
+        params = {stack: weights.astype(self.compute_dtypes[stack]) for stack, weights in state.params.items()}
+        updates = 0 if state.optimizer is None else update_count(state.optimizer)
+        key = jax.random.fold_in(self._key(), updates) if self.model.is_random else None
+        return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
+
+    def place(self, rows: Rows) -> Samples | Batch:
+        """From this process's rows to the whole batch, on the devices."""
+        return on_devices(rows, self.config.batch.size, self.mesh)
+
+    def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
+        """The sum of each batch's next-token loss times its share."""
+        total, running = 0.0, (0.0, 0.0)
+        for rows, share, _ in batches:  # The devices start on a batch before the host waits for the one before.
+            finished, running = running, (share, self.evaluate(state, self.place(rows)))
+            total += finished[0] * float(finished[1])
+        return total + running[0] * float(running[1])
+
+    def held_out_loss(self, state: TrainState, batch: Samples | Batch) -> Float[Array, ""]:
+        with self.tracing():
+            loss, stats = self.model.evaluation_pipe.evaluate(**self.pipeline_arguments(state, batch))
+        return self._model_metrics(loss, stats)["lm_loss"]
+
+    def _key(self) -> Key[Array, ""]:
+        return jax.random.key(self.config.seed)
+
+    def _optimizer(self, peaks: Peaks) -> Any:
+        has_kernel = uses_muon_kernel(self.kernels)
+        return build_optimizer(self.config, self.model, self.moments_since, has_kernel, self.schedule_start, peaks)
+
+    def _init(self) -> TrainState:
+        return self._start(*self.model.init(self._key()))
+
+    def _start(self, params: Stacks, model_state: Stacks) -> TrainState:
+        return TrainState(params, model_state, self._tx.init(params))
+
+    def _step(self, state: TrainState, batch: Samples | Batch, peaks: Peaks) -> tuple[TrainState, Metrics]:
+        with self.tracing():
+            arguments = self.pipeline_arguments(state, batch)
+            (loss, stats), grads = self.pipe.value_and_grad(**arguments, frozen=self.frozen_stacks)
+        grads = {stack: self._without_frozen(stack, grad) for stack, grad in grads.items()}
+        updates, optimizer = self._optimizer(peaks).update(grads, state.optimizer, state.params)
+        params: Any = optax.apply_updates(state.params, updates)
+        if self._qk_clip:
+            params = self._qk_clip.clip(params, stats)
+        stepped = TrainState(params, self._after_step(state.model_state, stats), optimizer)
+
+        norm = jaxmuon.global_norm(grads)
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        rate = build_schedule(self.config, peaks.muon, self.schedule_start)(update_count(state.optimizer))
+        metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
+        metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
+        metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": jnp.float32(rate), "skipped": ~is_finite}
+        return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
+
+    def _batch_metrics(self, batch: Samples | Batch, stats: Mapping[str, PyTree]) -> Metrics:
+        metrics = {}
+        if self.model.sows_logits:
+            metrics["max_attention_logit"] = largest_logit(stats)
+        if self.config.data.format == "chat":
+            metrics["trained_tokens"] = jnp.count_nonzero(as_batch(batch).weights)
+        return metrics
+
+    def _without_frozen(self, stack: str, grad: Array) -> Array:
+        """A stack that is only partly frozen has had all its gradients computed."""
+        if stack not in self._stacks_with_frozen:
+            return grad
+        frozen = self._frozen[stack]
+        return jnp.where(frozen.reshape(frozen.shape + (1,) * (grad.ndim - frozen.ndim)), 0, grad)
+
+    def _model_metrics(self, loss: Float[Array, ""], stats: Mapping[str, PyTree]) -> Metrics:
+        with model_code():
+            metrics = self.config.model.metrics(stats, self._microbatches)
+        if taken := metrics.keys() & (_STEP_METRICS | _RUN_METRICS):
+            raise ValueError(f"The model sows or logs {min(taken)}, as the trainer does. Give it another name.")
+        return {"lm_loss": loss} | metrics
+
+    def _after_step(self, model_state: Stacks, stats: Mapping[str, PyTree]) -> Stacks:
+        if not model_state:
+            return model_state
+        before = leaves_by_path(self.pipe.unstack(model_state))
+        with model_code():
+            after = self.config.model.after_step(before, stats, self._microbatches, self.config.loss)
+        held = held_weights(self.config, self.model)
+        kept = {path: before[path] for path, weights in self.model.router_states.items() if weights <= held}
+        return self.pipe.stack(before | after | kept)

@@ -1,0 +1,1 @@
+"""Reports a pipeline's memory and idle time."""

@@ -1,0 +1,1 @@
+"""Runs a schedule over the stacks."""

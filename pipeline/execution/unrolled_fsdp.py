@@ -1,0 +1,87 @@
+"""The executor for one stage under FSDP. While a layer runs, the next one's weights are gathered.
+
+Barriers between the layers say when each collective may start and by when it must end. Within those bounds the
+compiler overlaps it with the layer's work. Without them it could gather all layers at once, or merge the gathers of the
+two passes, and so hold the whole model.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxtyping import PyTree
+
+from pipeline.execution.executor import LayerVariables, ScalarInt
+from pipeline.execution.programs import (
+    LayerArguments,
+    LayerProgram,
+    differentiate,
+    naming_errors,
+    residuals_of,
+    with_residuals,
+)
+from pipeline.execution.unrolled import Totals, UnrolledExecutor, barrier
+from pipeline.stacks.storage import Stacked
+
+_NO_VARIABLES: LayerVariables = {}, {}
+
+
+class _BackwardPass(NamedTuple):
+    """`run` maps the gathered `shards` and the cotangent of a layer's output to its gradients and its input's."""
+
+    shards: LayerVariables
+    run: Callable[[LayerVariables, PyTree], tuple[Stacked, PyTree]]
+
+
+class UnrolledFsdpExecutor(UnrolledExecutor):
+    def _forward(
+        self, variables: list[LayerVariables], microbatch: ScalarInt, save: bool
+    ) -> tuple[PyTree, list[PyTree], list[_BackwardPass]]:
+        x, whole = self._gather_after(self._microbatch(self.inputs, microbatch), variables[0])
+        stats, pullbacks = [], []
+        for layer, program in enumerate(self._program_of_layer):
+            is_last = program.output_type is None
+            x, prefetched = self._gather_after(x, _NO_VARIABLES if is_last else variables[layer + 1])
+            arguments = LayerArguments(*whole, x, *self._side_inputs(layer, microbatch))
+            with naming_errors(self.plan.layers[layer]):
+                if save:
+                    x, sown, pullback = differentiate(program.apply, arguments)
+                    pullbacks.append(_for_later(program, arguments, pullback, variables[layer]))
+                else:
+                    x, sown, _ = program.apply(*arguments)
+            stats.append(sown)
+            whole = prefetched
+        return x, stats, pullbacks
+
+    def _backward(self, pullbacks: list[_BackwardPass], cotangent: PyTree, totals: Totals) -> Totals:
+        """A layer's gradient is reduce-scattered while the layer below runs."""
+        whole, grads_above, above = _NO_VARIABLES, {}, 0
+        for layer in reversed(range(len(pullbacks))):
+            below = pullbacks[layer - 1].shards if layer else _NO_VARIABLES
+            cotangent, prefetched = self._gather_after(cotangent, below)
+            sums = self._accumulate(totals, grads_above, above)
+            with naming_errors(self.plan.layers[layer]):
+                grads, cotangent = pullbacks[layer].run(whole, cotangent)
+            cotangent, whole, grads_above, sums = barrier((cotangent, prefetched, grads, sums))
+            totals, above = totals | sums, layer
+        return totals | self._accumulate(totals, grads_above, above)
+
+    def _gather_after(self, x: PyTree, shards: LayerVariables) -> tuple[PyTree, LayerVariables]:
+        """Returns `x`, and a layer's whole variables, whose gather cannot start before `x` exists."""
+        x, (params, state) = barrier((x, shards))
+        return x, (self._all_gather(params), self._all_gather(state))
+
+
+def _for_later(
+    program: LayerProgram, arguments: LayerArguments, pullback: Any, shards: LayerVariables
+) -> _BackwardPass:
+    """A pullback holds the whole weights that it saw. So only its residuals are kept, to make it anew from."""
+    if program.output_type is None:  # The last layer's backward pass follows at once.
+        return _BackwardPass(_NO_VARIABLES, lambda _, cotangent: pullback((cotangent, {})))
+    saved = residuals_of(program, pullback)
+
+    def run(whole: LayerVariables, cotangent: PyTree) -> tuple[Stacked, PyTree]:
+        params, state = whole
+        _, _, recomputed = differentiate(program.apply, arguments._replace(params=params, state=state))
+        return with_residuals(recomputed, saved)((cotangent, {}))
+
+    return _BackwardPass(shards, run)
