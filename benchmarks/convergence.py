@@ -18,9 +18,10 @@ from measuring import interleave, print_header, print_row
 from jaxmuon.data.sampling.batches import held_out_batches, shuffled_batches
 from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.specs import data_spec, step_spec
 from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 SEEDS, BATCH = (0, 1), 32
 SETTINGS = (
@@ -47,11 +48,11 @@ class Runs:
 
     def __init__(self, text: str, cache: str, record: Path) -> None:
         self._settings, self._record = [*SETTINGS.split(), f"data.path={text}"], record
-        self._data = Dataset(load_config("glm5-tiny", self._settings), RunFolder(cache))
+        self._data = Dataset(data_spec(load_config("glm5-tiny", self._settings)), RunFolder(cache))
         self._held_out = list(held_out_batches(self._data.held_out, BATCH, most=None))
         self._losses = json.loads(record.read_text()) if record.exists() else {}
-        self._trainer = functools.lru_cache(3)(self._make_trainer)  # A second seed then compiles nothing.
-        self._initial = {seed: self._trainer("AdamW", 10, 0.0, f"seed={seed}").init().params for seed in SEEDS}
+        self._train_step = functools.lru_cache(3)(self._make_step)  # A second seed then compiles nothing.
+        self._initial = {seed: self._train_step("AdamW", 10, 0.0, f"seed={seed}").init().params for seed in SEEDS}
 
     def best_rate(self, name: str, steps: int, rate: float) -> float:
         while True:
@@ -65,30 +66,30 @@ class Runs:
 
     def loss(self, name: str, steps: int, rate: float, seed: int) -> float:
         if (key := f"{name}, {steps} steps, rate {rate:g}, seed {seed}") not in self._losses:
-            self._losses[key] = self._train(self._trainer(name, steps, rate), seed)
+            self._losses[key] = self._train(self._train_step(name, steps, rate), seed)
             self._record.write_text(json.dumps(self._losses, indent=1))
         return math.inf if math.isnan(self._losses[key]) else self._losses[key]
 
     def stepper(self, name: str, steps: int, rate: float) -> functools.partial:
-        trainer, batch = self._trainer(name, steps, rate), shuffled_batches(self._data.training, BATCH, 0)[0]
+        train_step, batch = self._train_step(name, steps, rate), shuffled_batches(self._data.training, BATCH, 0)[0]
 
         def step(states: list) -> None:
-            states[0], _ = jax.block_until_ready(trainer.step(states[0], batch))
+            states[0], _ = jax.block_until_ready(train_step.step(states[0], batch))
 
-        return functools.partial(step, [trainer.init()])
+        return functools.partial(step, [train_step.init()])
 
-    def _make_trainer(self, name: str, steps: int, rate: float, *overrides: str) -> Trainer:
+    def _make_step(self, name: str, steps: int, rate: float, *overrides: str) -> TrainStep:
         own = CONTENDERS[name].format(twice=2 * rate, half=steps // 2)
         optimizer = [f"optimizer.{x}" for x in (*own.split(), f"learning_rate={rate}", f"warmup_steps={steps // 10}")]
         config = load_config("glm5-tiny", [*self._settings, f"steps={steps}", *optimizer, *overrides])
-        return Trainer(config, build_mesh(config))
+        return TrainStep(step_spec(config), *build_mesh(config.layout))
 
-    def _train(self, trainer: Trainer, seed: int) -> float:
-        state = trainer.start(jax.tree.map(jax.numpy.copy, self._initial[seed]), {})
+    def _train(self, train_step: TrainStep, seed: int) -> float:
+        state = train_step.start(jax.tree.map(jax.numpy.copy, self._initial[seed]), {})
         batches = shuffled_batches(self._data.training, BATCH, seed)
-        for step in range(trainer.config.steps):
-            state, _ = trainer.step(state, batches[step])
-        return trainer.weighted_loss(state, self._held_out)
+        for step in range(train_step.spec.schedule.total_steps):
+            state, _ = train_step.step(state, batches[step])
+        return train_step.weighted_loss(state, self._held_out)
 
 
 def report(runs: Runs, name: str, steps: int, rate: float) -> float:

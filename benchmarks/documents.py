@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from measuring import print_header, print_row
 
+from jaxmuon.data.files.kinds import RECORD_SUFFIX
 from jaxmuon.data.sampling.holding_out import History
 from jaxmuon.data.text.megatron import write_pair
-from jaxmuon.data.text.pair_record import RECORD_SUFFIX
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.inputs.sampling import Sampler
 from jaxmuon.training.inputs.sources import find_sources, open_source
@@ -43,7 +43,7 @@ def run_stage(stage: str, prefix: Path) -> None:
         (samples,) = Sampler(config.data).split([source], History())
     if stage == STAGES[2]:
         start = time.perf_counter()
-        history = History([samples.training.cut.catalog], [samples.held_out.cut.catalog], frozenset([0.05]))
+        history = History([samples.training.split.catalog], [samples.held_out.split.catalog], frozenset([0.05]))
         Sampler(config.data).split([source], history)
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline) / 1e3
     print(f"{time.perf_counter() - start:.1f} s, {megabytes:,.0f} MB")

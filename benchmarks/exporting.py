@@ -23,10 +23,11 @@ import numpy as np
 from measuring import print_header, print_row
 
 from jaxmuon.training import export
-from jaxmuon.training.checkpoint.save import Saver
+from jaxmuon.training.checkpoint.save import CheckpointWriter
 from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.config.specs import step_spec
+from jaxmuon.training.step.train_step import TrainStep
 
 
 def save(run: Path, layers: int, hidden: int) -> tuple[float, float]:
@@ -34,13 +35,14 @@ def save(run: Path, layers: int, hidden: int) -> tuple[float, float]:
     model = {"model_type": "llama", "vocab_size": 256, "num_attention_heads": 8, "num_hidden_layers": layers}
     model |= {"hidden_size": hidden, "intermediate_size": 7 * hidden // 2}
     config = load_config({"extends": "glm5-tiny", "model": model, "output_dir": str(run)}, ["mesh.stage=1"])
-    trainer, random = Trainer(config, build_mesh(config, 1)), np.random.default_rng(0)
-    shapes = trainer.abstract_state
+    train_step, random = TrainStep(step_spec(config), *build_mesh(config.layout)), np.random.default_rng(0)
+    shapes = train_step.abstract_state
     state = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes._replace(params={}))
     params = jax.tree.map(lambda x: jax.device_put(random.random(x.shape, np.float32), x.sharding), shapes.params)
-    with contextlib.closing(Saver(run / "checkpoints", trainer)) as saver:
-        saver.save(1, state._replace(params=params), [])
-    sizes = [4 * weight.size / 1e6 for weight in jax.tree.leaves(trainer.model.abstract_params)]
+    settings = config.model_dump(mode="json")
+    with contextlib.closing(CheckpointWriter(run / "checkpoints", train_step.state_spec, settings, keep=1)) as writer:
+        writer.save(1, state._replace(params=params), [])
+    sizes = [4 * weight.size / 1e6 for weight in jax.tree.leaves(train_step.model.abstract_params)]
     return sum(sizes), max(sizes)
 
 

@@ -17,12 +17,15 @@ from measuring import print_header, print_row
 from roofline import PARTS, milliseconds_by_part, network_gigabytes, print_profile, totals
 from ticks import step_launches
 
-from jaxmuon.commands.plan import planned_trainer
+from jaxmuon.commands.plan import planned_step
+from jaxmuon.training.cluster.hardware import TARGETS
+from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.specs import step_spec
 from jaxmuon.training.planning.memory import compiled_bytes
-from jaxmuon.training.planning.targets import TARGETS
 from jaxmuon.training.step.compiler import ABSENT_GPU_OPTIONS
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 RECIPES = "llama-1b", "glm5-slice", "glm5-744b"
 
@@ -47,19 +50,19 @@ class Figures(NamedTuple):
     newton_schulz: tuple[float, ...]
 
 
-def count(name: str, trainer: Trainer, step: jax.stages.Compiled, profile_rows: int = 0) -> Figures:
-    slowest, average = step_launches(step.as_text() or "", trainer.pipe)
+def count(name: str, train_step: TrainStep, step: jax.stages.Compiled, profile_rows: int = 0) -> Figures:
+    slowest, average = step_launches(step.as_text() or "", train_step.pipe)
     if profile_rows:
         print_profile(slowest, profile_rows)
-    whole, config = totals(slowest), trainer.config
-    speed = config.batch.size * config.data.seq_len / trainer.mesh.size / (whole.milliseconds / 1e3)
+    whole = totals(slowest)
+    speed = train_step.spec.batch.tokens / train_step.mesh.size / (whole.milliseconds / 1e3)
     return Figures(
         name=name,
         jax=jax.__version__,
         gibibytes=compiled_bytes(step)["total"] / 2**30,
         totals=whole,
         speed=speed,
-        mfu=speed * trainer.model.flops_per_token / TARGETS["h100"].peak_flops,
+        mfu=speed * train_step.model.flops_per_token / TARGETS["h100"].peak_flops,
         parts=[*milliseconds_by_part(average).values(), whole.milliseconds - totals(average).milliseconds],
         sent=[network_gigabytes(slowest, part) for part in ("Experts' exchange", "Other collectives")],
         newton_schulz=totals(x for x in slowest if "orthogonalize_leaves" in x.op.scope),
@@ -84,25 +87,25 @@ def _rounded(*numbers: float) -> list[str]:
     return [f"{number:,.0f}" for number in numbers]
 
 
-def compile_plain(trainer: Trainer) -> jax.stages.Compiled:
-    sharding = jax.NamedSharding(trainer.mesh, jax.P())
-    state = jax.eval_shape(lambda: plain_llama.init(trainer.config))
+def compile_plain(config: Config, train_step: TrainStep) -> jax.stages.Compiled:
+    sharding = jax.NamedSharding(train_step.mesh, jax.P())
+    state = jax.eval_shape(lambda: plain_llama.init(config))
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), state)
-    return (
-        plain_llama.make_step(trainer.config, "cudnn").lower(state, trainer.abstract_batch).compile(ABSENT_GPU_OPTIONS)
-    )
+    return plain_llama.make_step(config, "cudnn").lower(state, train_step.abstract_batch).compile(ABSENT_GPU_OPTIONS)
 
 
 def model_recipe(name: str, overrides: list[str], profile_rows: int) -> Iterator[Figures]:
     config = load_config(name, overrides)
-    trainer = planned_trainer(config, "h100", compile=True)
-    yield count(name, trainer, trainer.compile_step(ABSENT_GPU_OPTIONS).program, profile_rows)
-    if config.model.model_type == "llama" and trainer.mesh.size == 1:
-        yield count("the same in plain JAX", trainer, compile_plain(trainer))
+    train_step = planned_step(step_spec(config), Layout.smallest(config.layout), "h100", compile=True)
+    yield count(name, train_step, train_step.compile_step(ABSENT_GPU_OPTIONS).program, profile_rows)
+    if config.model.model_type == "llama" and train_step.mesh.size == 1:
+        yield count("the same in plain JAX", train_step, compile_plain(config, train_step))
         # The iteration also splits the update of the momentum from that of the weights, which its scope leaves out.
         with mock.patch("jaxmuon.optim.update.orthogonalize.iterate", lambda matrices, *_: matrices):
             jax.clear_caches()
-            yield count(f"{name} without Newton-Schulz", trainer, trainer.compile_step(ABSENT_GPU_OPTIONS).program)
+            yield count(
+                f"{name} without Newton-Schulz", train_step, train_step.compile_step(ABSENT_GPU_OPTIONS).program
+            )
         jax.clear_caches()
 
 

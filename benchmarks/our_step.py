@@ -8,7 +8,8 @@ from jaxmuon.models import save_pretrained
 from jaxmuon.models.family import abstract_model
 from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.config.specs import step_spec
+from jaxmuon.training.step.train_step import TrainStep
 
 # transformers has the next token's loss alone, and does not train the indexer.
 NEXT_TOKEN_ONLY = (
@@ -27,13 +28,13 @@ def random_batch(config: Config) -> np.ndarray:
 
 class OurStep:
     def __init__(self, config: Config, tokens: np.ndarray) -> None:
-        self.trainer = Trainer(config, build_mesh(config))
-        self.step, self.state = self.trainer.compile_step(), self.trainer.init()
-        self.tokens = jax.device_put(tokens, self.trainer.abstract_batch.sharding)
+        self.train_step = TrainStep(step_spec(config), *build_mesh(config.layout))
+        self.step, self.state = self.train_step.compile_step(), self.train_step.init()
+        self.tokens = jax.device_put(tokens, self.train_step.abstract_batch.sharding)
 
     def save(self, folder: str) -> None:
-        model = abstract_model(self.trainer.config.model)
-        nnx.update(model, self.trainer.pipe.unstack(self.state.params | self.state.model_state))
+        model = abstract_model(self.train_step.spec.model)
+        nnx.update(model, self.train_step.pipe.unstack(self.state.params | self.state.model_state))
         save_pretrained(model, folder)
 
     def __call__(self) -> float:

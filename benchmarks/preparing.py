@@ -24,10 +24,11 @@ READ = """
 import sys
 from jaxmuon.data import read_ahead
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.specs import data_spec
 from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.run_folder import RunFolder
 settings = f"data.path={sys.argv[1]}", "data.seq_len=2048", "batch.size=32", "model.vocab_size=1048576"
-data = Dataset(load_config("glm5-tiny", settings), RunFolder(sys.argv[1] + "-run"))
+data = Dataset(data_spec(load_config("glm5-tiny", settings)), RunFolder(sys.argv[1] + "-run"))
 for _ in read_ahead(data.batches(slice(None)), 0, 500): pass
 """
 

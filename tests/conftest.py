@@ -38,7 +38,7 @@ def shared_compilation_cache(tmp_path_factory):
 def as_on_an_accelerator(monkeypatch):
     """One stage is then unrolled whatever it recomputes, and bfloat16 is stored as itself."""
     for module in ("executor", "unrolled", "scheduled"):
-        monkeypatch.setattr(f"pipeline.{module}.is_on_cpu", lambda mesh: False)
+        monkeypatch.setattr(f"pipeline.execution.{module}.is_on_cpu", lambda mesh: False)
 
 
 @pytest.fixture

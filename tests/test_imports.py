@@ -1,4 +1,4 @@
-"""The packages stay apart, and the trainer joins them through the names that they export."""
+"""Who may import whom. The packages stay apart, and the trainer joins them through the names that they export."""
 
 import ast
 import importlib
@@ -12,9 +12,49 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGES = "jaxmuon.optim", "jaxmuon.models", "jaxmuon.data", "pipeline"
 
+LIBRARIES = ("jaxmuon.io", *PACKAGES)
+STORED = tuple(f"jaxmuon.training.{name}" for name in ("state", "run_folder", "migrate"))
+
+
+def data(*names):
+    return ("jaxmuon.io", *(f"jaxmuon.data.{name}" for name in names))
+
+
+def training(*names):
+    return (*LIBRARIES, *STORED, *(f"jaxmuon.training.{name}" for name in names))
+
+
+# Besides itself, and what is not ours.
+MAY_IMPORT = {
+    "jaxmuon.io": (),
+    "jaxmuon.optim": (),
+    "jaxmuon.optim.base": (),
+    "jaxmuon.models": ("jaxmuon.io",),
+    "pipeline": (),
+    "pipeline.stacks": (),
+    "pipeline.execution": ("pipeline.stacks",),
+    "pipeline.analysis": ("pipeline.stacks", "pipeline.execution"),
+    "jaxmuon.data.sampling": (),
+    "jaxmuon.data.files": data(),
+    "jaxmuon.data.tokenizers": data("files"),
+    "jaxmuon.data.text": data("sampling", "files", "tokenizers"),
+    "jaxmuon.data.chat": data("sampling", "files", "tokenizers", "text"),
+    **dict.fromkeys(STORED, LIBRARIES),
+    "jaxmuon.training": LIBRARIES,
+    "jaxmuon.training.config": training(),
+    "jaxmuon.training.cluster": training("config"),
+    "jaxmuon.training.inputs": training("config", "cluster"),
+    "jaxmuon.training.step": training("config", "cluster"),
+    "jaxmuon.training.checkpoint": training("config", "cluster"),
+    "jaxmuon.training.monitoring": training("config", "cluster"),
+    "jaxmuon.training.kernels": training("config", "cluster", "step"),
+    "jaxmuon.training.planning": training("config", "cluster", "step"),
+}
+
 
 def sources(package):
-    return sorted(ROOT.joinpath(*package.split(".")).rglob("*.py"))
+    path = ROOT.joinpath(*package.split("."))
+    return sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
 
 
 def imports(package):
@@ -27,17 +67,19 @@ def imports(package):
                 yield from ((alias.name, None) for alias in node.names)
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_a_package_imports_no_other(package):
-    ours = {module for module, _ in imports(package) if module.startswith(("jaxmuon", "pipeline"))}
-    assert ours
-    assert [module for module in ours if not module.startswith((package, "jaxmuon.io."))] == []
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_part_imports_only_those_below_it(package):
+    assert list(imports(package))
+    allowed = tuple(f"{name}." for name in (package, *MAY_IMPORT[package]))
+    ours = {f"{module}.{name}." for module, name in imports(package) if module.startswith(("jaxmuon.", "pipeline"))}
+    assert sorted(name for name in ours if not name.startswith(allowed)) == []
 
 
-def test_io_imports_nothing_of_ours():
-    modules = {module for module, _ in imports("jaxmuon.io") if not module.startswith("jaxmuon.io.")}
-    assert modules
-    assert [module for module in modules if module.startswith(("jaxmuon", "pipeline"))] == []
+def test_only_the_top_of_the_trainer_sees_a_whole_config():
+    modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sources("jaxmuon")]
+    below = [x for x in modules if not x.startswith(("jaxmuon.training.config", "jaxmuon.commands"))]
+    seeing = [module for module in below if any(name == "Config" for _, name in imports(module))]
+    assert seeing == ["jaxmuon.training.resume", "jaxmuon.training.trainer"]
 
 
 @pytest.mark.parametrize(

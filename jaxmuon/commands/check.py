@@ -1,7 +1,11 @@
 """`jaxmuon check`: the results and time of every kernel, then a small step on a mesh against one device's."""
 
 import contextlib
+import functools
 import math
+import os
+import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +14,21 @@ import numpy as np
 import pydantic
 from jax.sharding import Mesh
 
+from jaxmuon.commands.errors import checking
+from jaxmuon.commands.processes import joining, load_config_together
 from jaxmuon.data import pack_text, stack
 from jaxmuon.io.console import show
 from jaxmuon.models.family import family_of
-from jaxmuon.training.cluster.mesh import AXES, build_mesh, devices_for, for_devices, is_main_process, own_rows
-from jaxmuon.training.cluster.sync import check_same_settings, failing_together
+from jaxmuon.training.cluster.launch import load_together
+from jaxmuon.training.cluster.layout import Layout
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, one_device_mesh, own_rows
+from jaxmuon.training.cluster.sync import check_same_settings, raise_on_all_hosts
 from jaxmuon.training.config.files import read_settings, revised, validated
 from jaxmuon.training.config.settings import Config, MeshConfig, PipelineConfig
+from jaxmuon.training.config.specs import step_spec
 from jaxmuon.training.kernels.checks import Outcome
 from jaxmuon.training.kernels.choice import Chooser, goes_by_time
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 # For the loss, the gradient's norm, and the loss after the update. In bfloat16, rounding reroutes some tokens.
 STEP_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}
@@ -42,35 +51,56 @@ class _Layout(pydantic.BaseModel):
     pipeline: PipelineConfig
 
 
+def run(arguments: Namespace) -> None:
+    name = arguments.config
+    overrides = arguments.overrides
+    if name and "=" in name and not os.path.isfile(name):  # It is the first override.
+        overrides = [name, *overrides]
+        name = None
+    with checking():
+        if name:
+            config, processes = load_config_together(name, overrides, arguments)
+        else:
+            load = functools.partial(machine_config, overrides)
+            config, processes = load_together(load, lambda: load().layout, joining(arguments))
+        train_steps = start_check(config, processes, at_own_shapes=bool(name))
+    if not self_test(*train_steps, at_own_shapes=bool(name)):
+        sys.exit(1)
+
+
 def machine_config(overrides: Sequence[str]) -> Config:
     """Any mesh that the overrides ask for, with a model that divides among it. It does not start JAX."""
     return _small_config(read_settings(_RECIPE, [*_ONE_DEVICE, *overrides]), unit=16)
 
 
-def start_check(config: Config, processes: int | None, *, at_own_shapes: bool) -> tuple[Trainer, Trainer]:
-    """Starts JAX, and returns the trainers to check on its devices."""
-    count = len(devices_for(config, processes))
-    check_same_settings(config)
-    with failing_together():
+def start_check(config: Config, processes: int | None, *, at_own_shapes: bool) -> tuple[TrainStep, TrainStep]:
+    """Starts JAX, and returns the steps to check on its devices."""
+    count = len(devices_for(config.layout, processes))
+    check_same_settings(config.model_dump(mode="json"))
+    with raise_on_all_hosts():
         if config.mesh.data == "auto" and not at_own_shapes:  # The batch is ours, and must suit any replicas.
             config = revised(config.model_dump(), {"batch": {"size": config.batch.size * count}})
-        return trainers_to_check(config, build_mesh(config, processes), at_own_shapes=at_own_shapes)
+        return steps_to_check(config, *build_mesh(config.layout, processes), at_own_shapes=at_own_shapes)
 
 
-def trainers_to_check(config: Config, mesh: Mesh, *, at_own_shapes: bool) -> tuple[Trainer, Trainer]:
+def steps_to_check(config: Config, layout: Layout, mesh: Mesh, *, at_own_shapes: bool) -> tuple[TrainStep, TrainStep]:
     """One for its kernels alone, and a small one whose step is run too.
 
     Unless `at_own_shapes`, the config gives only the layout, and the first is a small model of the other kind.
     """
-    config = for_devices(config, mesh.size)
+    settings = config.model_dump() | {"mesh": layout.mesh_settings.model_dump()}
     unit = 16 if jax.default_backend() == "cpu" else 128  # Kernels for accelerators have tiles of 128.
-    small = _small_config(config.model_dump(), unit)
+    small = _small_config(settings, unit)
     if not at_own_shapes:
-        config = _small_config(config.model_dump() | {"model": read_settings(_DENSE_RECIPE, [])["model"]}, unit)
-    return Trainer(config, mesh), Trainer(small, mesh)
+        config = _small_config(settings | {"model": read_settings(_DENSE_RECIPE, [])["model"]}, unit)
+
+    def step_of(own: Config) -> TrainStep:
+        return TrainStep(step_spec(own), layout._replace(microbatches=own.batch.microbatches), mesh)
+
+    return step_of(config), step_of(small)
 
 
-def self_test(first: Trainer, small: Trainer, *, at_own_shapes: bool) -> bool:
+def self_test(first: TrainStep, small: TrainStep, *, at_own_shapes: bool) -> bool:
     """Prints each row of the table as it comes, and returns whether all passed."""
     mesh = small.mesh
     problems = []
@@ -81,7 +111,7 @@ def self_test(first: Trainer, small: Trainer, *, at_own_shapes: bool) -> bool:
 
     with contextlib.nullcontext() if is_main_process() else contextlib.redirect_stdout(None):
         kind = mesh.devices.flat[0].device_kind
-        show(f"{mesh.size} of {jax.device_count()} devices ({kind}), {small.config.dtype}, jax {jax.__version__}\n")
+        show(f"{mesh.size} of {jax.device_count()} devices ({kind}), {small.spec.dtype}, jax {jax.__version__}\n")
         _print_row("Op", "Kernel", "Shapes", ["Forward", "Backward", "Kernel ms", "XLA ms"], "Result")
         chooser = Chooser(first, "by time" if goes_by_time(first) else "timed", report)
         chooser.choose()
@@ -111,34 +141,28 @@ def _small_config(settings: dict[str, Any], unit: int) -> Config:
     return revised(settings, changes)
 
 
-def _check_step(trainer: Trainer) -> Outcome:
-    config = trainer.config
-    mesh = trainer.mesh
-    plain = {
-        "kernels": "xla",
-        "mesh": {"stage": 1, "data": 1, "tensor": 1, "expert": 1, "fsdp": False},
-        "batch": {"microbatches": config.batch.size},
-        "pipeline": {"chunks_per_stage": 1, "recompute": "full"},
-    }
-    one_device = Mesh(np.reshape(jax.local_devices()[:1], (1,) * len(AXES)), AXES, mesh.axis_types)
-    got = _two_steps(trainer)
-    expected = _two_steps(Trainer(revised(config.model_dump(), plain), one_device))
+def _check_step(train_step: TrainStep) -> Outcome:
+    spec = train_step.spec
+    plain = Layout(microbatches=spec.batch.size, schedule=train_step.layout.schedule)
+    got = _two_steps(train_step)
+    expected = _two_steps(TrainStep(spec._replace(kernels="xla"), plain, one_device_mesh()))
     loss, norm, next_loss = np.nan_to_num(np.abs(got / expected - 1), nan=np.inf).tolist()
-    errors, limit = (max(loss, next_loss), norm), STEP_TOLERANCES[config.dtype]
+    errors, limit = (max(loss, next_loss), norm), STEP_TOLERANCES[spec.dtype]
     problem = f"differs from one device's by {max(errors):.1e}, where rounding explains {limit:.0e}"
-    shapes = " ".join(override.removeprefix("mesh.") for override in config.mesh.as_overrides())
+    shapes = " ".join(override.removeprefix("mesh.") for override in train_step.layout.mesh_settings.as_overrides())
     return Outcome("a small step", "", shapes, errors, problem if max(errors) > limit else "")
 
 
-def _two_steps(trainer: Trainer) -> np.ndarray:
+def _two_steps(train_step: TrainStep) -> np.ndarray:
     """The loss and the gradient's norm on a batch, and its loss again after the update."""
-    config, seq_len = trainer.config, trainer.config.data.seq_len
-    samples = np.random.default_rng(0).integers(config.model.vocab_size, size=(config.batch.size, seq_len + 1))
-    own = samples[own_rows(trainer.abstract_batch)].astype(np.int32)
+    spec = train_step.spec
+    seq_len = spec.batch.seq_len
+    samples = np.random.default_rng(0).integers(spec.model.vocab_size, size=(spec.batch.size, seq_len + 1))
+    own = samples[own_rows(train_step.abstract_batch)].astype(np.int32)
     in_two = [pack_text(np.split(sample, [seq_len // 3]), seq_len) for sample in own]
-    tokens = trainer.place(stack(in_two) if config.data.has_documents else own)
-    state, first = trainer.step(trainer.init(), tokens)
-    _, second = trainer.step(state, tokens)
+    tokens = train_step.shard_batch(stack(in_two) if spec.batch.has_documents else own)
+    state, first = train_step.step(train_step.init(), tokens)
+    _, second = train_step.step(state, tokens)
     return np.array([first["loss"], first["grad_norm"], second["loss"]])
 
 

@@ -1,52 +1,81 @@
 """`jaxmuon eval`: a model's next-token loss on all of `data.path`."""
 
 import contextlib
+import json
 import math
 import os
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxmuon.commands.errors import checking, tidying_on_signals
+from jaxmuon.commands.processes import joining
 from jaxmuon.data import BYTES, Catalog, ChatSource, Source, Tokenizer, held_out_batches
 from jaxmuon.data.sampling.holding_out import longest_trained
+from jaxmuon.io.console import show
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.training.checkpoint.finding import find_run, held_path
 from jaxmuon.training.checkpoint.manifest import Manifest, manifest_without_orbax
 from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.cluster.launch import Join, load_together
-from jaxmuon.training.cluster.mesh import build_mesh, devices_for, for_devices, own_rows
-from jaxmuon.training.cluster.sync import check_same, check_same_settings, failing_together, main_process_first
-from jaxmuon.training.config.files import outline_config, read_overrides, read_settings, revised
+from jaxmuon.training.cluster.layout import ONE_DEVICE
+from jaxmuon.training.cluster.logger import log, logging_to_console
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, own_rows
+from jaxmuon.training.cluster.sync import check_same, check_same_settings, main_process_first, raise_on_all_hosts
+from jaxmuon.training.config.files import (
+    outline_layout,
+    read_overrides,
+    read_settings,
+    revised,
+    stored_config,
+    trained_model,
+)
 from jaxmuon.training.config.ops import check_op_names
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.inputs.lineage import place_at_end
+from jaxmuon.training.config.settings import Config, LayoutSettings
+from jaxmuon.training.config.specs import data_spec, step_spec
+from jaxmuon.training.inputs.data_state import DataState
+from jaxmuon.training.inputs.lineage import position_at_end
 from jaxmuon.training.inputs.sampling import Sampler, describe_source
-from jaxmuon.training.inputs.sources import Found, Opened, check_tokens, choose_tokenizer, find_sources, open_source
+from jaxmuon.training.inputs.sources import (
+    SourceFiles,
+    TokenizedSource,
+    find_sources,
+    open_source,
+)
+from jaxmuon.training.inputs.tokens import check_tokens, choose_tokenizer
 from jaxmuon.training.kernels.choice import with_chosen_kernels
 from jaxmuon.training.migrate import names_documents
-from jaxmuon.training.monitoring.console import log, logging_to_console
-from jaxmuon.training.monitoring.progress import counting
-from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.monitoring.console import counting
+from jaxmuon.training.resume import data_state_of
 from jaxmuon.training.state import TrainState
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 Score = dict[str, Any]
 
 _KEYS = ("data", "batch", "mesh", "dtype", "kernels", "model.revision")
 _SEQ_LEN = 1024  # For a Hugging Face model, unless it has fewer positions.
 # A run's layout was for its cluster and its backward pass. Neither changes a loss.
-_ONE_DEVICE = {
-    "mesh": {"stage": 1, "data": 1, "tensor": 1, "expert": 1, "fsdp": False},
-    "pipeline": {"chunks_per_stage": 1},
-}
+_ONE_DEVICE = {"mesh": ONE_DEVICE, "pipeline": {"chunks_per_stage": 1}}
+
+
+def run(arguments: Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        with checking():
+            stack.enter_context(tidying_on_signals())
+            options = arguments.overrides, arguments.step, joining(arguments), arguments.past_max_positions
+            evaluate = stack.enter_context(open_evaluation(arguments.model, *options))
+        score = evaluate()
+    if is_main_process():
+        show(json.dumps(score) if arguments.json else describe_score(score))
 
 
 @contextlib.contextmanager
-def open_scoring(
+def open_evaluation(
     name: str, overrides: Sequence[str], step: int | None, join: Join | None, past_max_positions: bool = False
 ) -> Iterator[Callable[[], Score]]:
     """Entering raises `ValueError` for a mistake, before anything compiles. It yields what does the work."""
@@ -56,34 +85,35 @@ def open_scoring(
         stack.enter_context(logging_to_console(to_stderr=True))
         path = stack.enter_context(held_path(folder, step)) if folder else None
         config, processes = _load(name, path, changes, join)
-        devices_for(config, processes)
-        check_same_settings(config)
-        with failing_together():
-            mesh = build_mesh(config, processes)
-            trainer = Trainer(config := for_devices(config, mesh.size), mesh)
-            saved = SavedStep(path) if path else None
-            manifest = saved and saved.manifest
+        devices_for(config.layout, processes)
+        check_same_settings(config.model_dump(mode="json"))
+        with raise_on_all_hosts():
+            train_step = TrainStep(step_spec(config), *build_mesh(config.layout, processes))
+            saved = CheckpointReader(path) if path else None
+            earlier = data_state_of(saved, folder, is_own=False) if saved and folder else None
             is_own_data = bool(saved) and not {"path", "format", "tokenizer"} & changes.get("data", {}).keys()
-            found = find_sources(config.data, manifest, is_resumed=is_own_data)
+            found = find_sources(config.data, earlier, is_resumed=is_own_data)
         with main_process_first():  # Where hosts share the hub's cache, it downloads for all.
             weights = saved or PretrainedWeights(name, config.model)
             stored = folder.tokenizer_copy() if folder and "tokenizer" not in changes.get("data", {}) else None
             tokenizer = _tokenizer(config, found, stored)
-        with failing_together():
+        with raise_on_all_hosts():
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
-            opened = [open_source(own, tokenizer, config, cache, manifest) for own in found]
-            check_tokens(opened, tokenizer, config.model.vocab_size, manifest)
+            opened = [open_source(own, tokenizer, config.data, cache, earlier) for own in found]
+            check_tokens(opened, tokenizer, config.model.vocab_size, earlier)
             sampler = Sampler(config.data, "best_fit" if config.model.keeps_documents_apart else "one_a_row")
             sources = _samples(sampler, opened)
             if not past_max_positions:
-                _check_positions(config, manifest, sources.values())
+                _check_positions(config, saved and saved.manifest, sources.values())
             counts = {"too_long": sum(map(sampler.count_too_long, opened))} if config.data.format == "chat" else {}
-            if folder and saved:
-                fraction = _trained_fraction(sources.values(), opened, saved, folder, cache)
-                counts |= {"step": saved.step, "trained_fraction": fraction}
+            if earlier:
+                counts |= {
+                    "step": earlier.step,
+                    "trained_fraction": _trained_fraction(sources.values(), opened, earlier, cache),
+                }
         facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
         check_same(facts, "Give every process the same files, and --step if the run is live.")
-        yield lambda: _score(trainer, weights, sources) | counts
+        yield lambda: _score(train_step, weights, sources) | counts
 
 
 def describe_score(score: Score) -> str:
@@ -117,10 +147,10 @@ def _load(name: str, checkpoint: Path | None, changes: dict[str, Any], join: Joi
         others = {key: value for key, value in changes.items() if key != "model"}
         return _config(_pretrained_settings(name, changes), others)
 
-    def outline() -> Config:
+    def outline() -> LayoutSettings:
         if checkpoint or os.path.isdir(os.path.expanduser(name)):
-            return load()
-        return outline_config({"model": {"pretrained": name}, "mesh": changes.get("mesh", {})})
+            return load().layout
+        return outline_layout({"model": {"pretrained": name}, "mesh": changes.get("mesh", {})})
 
     return load_together(load, outline, join)
 
@@ -128,7 +158,7 @@ def _load(name: str, checkpoint: Path | None, changes: dict[str, Any], join: Joi
 def _run_settings(manifest: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
     if "model" in changes:
         raise ValueError("model.revision is for a model on the hub. Choose among a run's checkpoints with --step.")
-    config = manifest.stored_config()
+    config = stored_config(manifest.config)
     rows = config.batch.size // (config.batch.microbatches * config.mesh.replicas)
     # The optimizer is never built on the devices, and its settings for a weight may not suit another layout.
     own = {"batch": {"size": rows, "microbatches": 1}, "optimizer": {"learning_rate": 0}}
@@ -158,15 +188,15 @@ def _config(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
     return revised(settings, changes)
 
 
-def _tokenizer(config: Config, found: Sequence[Found], stored: Path | None) -> Tokenizer | None:
+def _tokenizer(config: Config, found: Sequence[SourceFiles], stored: Path | None) -> Tokenizer | None:
     name = config.data.tokenizer or config.model.pretrained
     if not (stored or name):  # The run had ready-made tokens.
         return None
     is_bytes = (name or BYTES) == BYTES
-    return choose_tokenizer(config, found, None if is_bytes else stored)
+    return choose_tokenizer(data_spec(config), found, None if is_bytes else stored)
 
 
-def _samples(sampler: Sampler, opened: Sequence[Opened]) -> dict[str, Source]:
+def _samples(sampler: Sampler, opened: Sequence[TokenizedSource]) -> dict[str, Source]:
     sources = {}
     for source in opened:
         samples, _ = sampler.scored(source)
@@ -179,10 +209,9 @@ def _samples(sampler: Sampler, opened: Sequence[Opened]) -> dict[str, Source]:
 
 
 def _check_positions(config: Config, run: Manifest | None, sources: Iterable[Source]) -> None:
-    trained = run.stored_config() if run else None
-    model = trained.model.as_trained(trained.data.seq_len, trained.loss) if trained else config.model
+    model = trained_model(run.config) if run else config.model
     limit = model.max_positions()
-    longest = (x.cut.catalog.lengths.max() if isinstance(x, ChatSource) else x.cut.catalog.tokens for x in sources)
+    longest = (x.split.catalog.lengths.max() if isinstance(x, ChatSource) else x.split.catalog.tokens for x in sources)
     if limit and min(config.data.seq_len, max(longest) - 1) > limit:
         raise ValueError(
             f"data.seq_len is {config.data.seq_len}, but the model has {limit} positions. Set it to {limit}, or to "
@@ -191,31 +220,31 @@ def _check_positions(config: Config, run: Manifest | None, sources: Iterable[Sou
 
 
 def _trained_fraction(
-    sources: Iterable[Source], opened: Sequence[Opened], saved: SavedStep, folder: RunFolder, cache: Path
+    sources: Iterable[Source], opened: Sequence[TokenizedSource], earlier: DataState, cache: Path
 ) -> float | None:
     """How much of the data is in what the run or its parents train on. None if its folder does not tell."""
-    if not all(map(names_documents, saved.manifest.data)):
+    if not all(map(names_documents, earlier.records)):
         return None
     try:
-        trained = place_at_end(saved.manifest, saved.step, folder, opened, cache).history.trained
+        trained = position_at_end(earlier, opened, cache).history.trained
     except ValueError:
         return None
-    scored = Catalog.joined([source.cut.catalog for source in sources])
+    scored = Catalog.joined([source.split.catalog for source in sources])
     return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)
 
 
-def _score(trainer: Trainer, weights: SavedStep | PretrainedWeights, sources: dict[str, Source]) -> Score:
-    stored = weights.manifest.kernel_choice if isinstance(weights, SavedStep) else None
-    trainer, _ = with_chosen_kernels(trainer, stored, may_time=False)  # The times would include a backward pass.
-    if isinstance(weights, SavedStep):
-        state = weights.restore_model(trainer)
+def _score(train_step: TrainStep, weights: CheckpointReader | PretrainedWeights, sources: dict[str, Source]) -> Score:
+    stored = weights.manifest.kernel_choice if isinstance(weights, CheckpointReader) else None
+    train_step, _ = with_chosen_kernels(train_step, stored, may_time=False)  # The times would include a backward pass.
+    if isinstance(weights, CheckpointReader):
+        state = weights.restore_model(train_step.state_spec)
     else:
-        params, model_state = pretrained_stacks(trainer.pipe, weights)
+        params, model_state = pretrained_stacks(train_step.pipe, weights)
         state = TrainState(params, model_state, None)
-    size, rows, scores = trainer.config.batch.size, own_rows(trainer.abstract_batch), {}
+    size, rows, scores = train_step.spec.batch.size, own_rows(train_step.abstract_batch), {}
     for name, source in sources.items():
         batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")
-        loss = trainer.weighted_loss(state, batches)
+        loss = train_step.weighted_loss(state, batches)
         if not math.isfinite(loss):
             raise FloatingPointError(f"The loss on {name} is {loss}. The model's weights may be ruined.")
         scores[name] = {"loss": loss, "tokens": sum(map(source.target_count, range(len(source))))}

@@ -1,16 +1,21 @@
 """`jaxmuon generate`: what a run's model, or a Hugging Face one, writes after a prompt."""
 
 import contextlib
+import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmuon.commands.errors import checking
 from jaxmuon.data import ChatTemplate, Tokenizer, load_tokenizer, stream_decoded
 from jaxmuon.data.tokenizers.decoding import encode_prompt
+from jaxmuon.io.console import show
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.generation import (
     Stopping,
@@ -23,7 +28,9 @@ from jaxmuon.models.generation import (
 )
 from jaxmuon.models.hf import PretrainedWeights, companion_files, model_with, pretrained_config
 from jaxmuon.training.checkpoint.finding import find_run, held_checkpoint
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.restore import CheckpointReader
+from jaxmuon.training.cluster.devices import raise_gpu_fraction
+from jaxmuon.training.config.files import stored_config, trained_model
 from jaxmuon.training.run_folder import RunFolder
 
 _SEEDS = 2**32
@@ -55,15 +62,36 @@ class _Model(NamedTuple):
     template_kwargs: Mapping[str, Any]
 
 
+def run(arguments: Namespace) -> None:
+    """Python handles no signal while its main thread compiles or waits for a device, so another does the work."""
+    with ThreadPoolExecutor(1) as worker:
+        try:
+            worker.submit(_write_continuation, arguments).result()
+        except KeyboardInterrupt:
+            print("\njaxmuon: interrupted.", file=sys.stderr, flush=True)
+            os._exit(130)
+
+
+def _write_continuation(arguments: Namespace) -> None:
+    raise_gpu_fraction()
+    with checking():
+        request = Request(*(getattr(arguments, name) for name in Request._fields))
+        pieces = stream_text(arguments.model, arguments.step, request)
+    for piece in pieces:
+        if not show(piece, end=""):
+            return
+    show("")
+
+
 def stream_text(name: str, step: int | None, request: Request) -> Iterator[str]:
     """The continuation's text, a piece at a time. A user's mistake raises `ValueError` at once, before any piece."""
     asked = {key: getattr(request, key) for key in ("temperature", "top_p", "top_k", "repetition_penalty")}
     check_asked(asked | {"max_tokens": request.max_tokens})
     if not 0 <= request.seed < _SEEDS:
         raise ValueError(f"--seed is {request.seed}, but must be from 0 to {_SEEDS - 1}.")
-    run, step = find_run(name, step)
-    with held_checkpoint(run, step) if run else contextlib.nullcontext() as saved:
-        described = _of_run(run, saved, is_chosen=step is not None) if run and saved else _of_folder(name)
+    folder, step = find_run(name, step)
+    with held_checkpoint(folder, step) if folder else contextlib.nullcontext() as saved:
+        described = _of_run(folder, saved, is_chosen=step is not None) if folder and saved else _of_folder(name)
         config, tokenizer, companions, template_kwargs = described
         ids, end_of_turn = _encode(request.prompt, tokenizer, template_kwargs if request.chat else None)
         stored = {} if request.ignore_generation_config else parse_generation_config(companions)
@@ -74,7 +102,7 @@ def stream_text(name: str, step: int | None, request: Request) -> Iterator[str]:
         model = model_with(config, weights, jnp.float32, companions)
 
     # A run that names no stop token has learnt its tokenizer's, which its export gets too.
-    own_stops = stopping_of(model).tokens or (tokenizer.end[-1:] if run else ())
+    own_stops = stopping_of(model).tokens or (tokenizer.end[-1:] if folder else ())
     stopping = Stopping((*own_stops, *end_of_turn))
     prompts, key = np.array([ids]), jax.random.key(request.seed)
     columns = stream_tokens(model, prompts, np.ones_like(prompts, bool), max_tokens, settings, key, stopping)
@@ -125,18 +153,18 @@ def _of_folder(name: str) -> _Model:
     return _Model(config, tokenizer, companion_files(name, config.revision), {})
 
 
-def _of_run(run: RunFolder, saved: SavedStep, *, is_chosen: bool) -> _Model:
-    if not run.tokenizer_copy():
+def _of_run(folder: RunFolder, saved: CheckpointReader, *, is_chosen: bool) -> _Model:
+    if not folder.tokenizer_copy():
         raise ValueError(
-            f"{run.path} has no tokenizer, as when a run trains on prepared tokens. Copy the files of the one that "
-            f"made them into {run.tokenizer}."
+            f"{folder.path} has no tokenizer, as when a run trains on prepared tokens. Copy the files of the one that "
+            f"made them into {folder.tokenizer}."
         )
     if saved.manifest.ruined and not is_chosen:
         raise ValueError(
             f"{saved.path} may be ruined, as a loss, a gradient or a weight was not finite. Choose a checkpoint "
             f"with --step: an earlier one, or {saved.step} to use this one all the same."
         )
-    config = saved.manifest.stored_config()
-    model = config.model.as_trained(config.data.seq_len, config.loss)
-    tokenizer = load_tokenizer(str(run.tokenizer))
-    return _Model(model, tokenizer, run.kept_files(run.model_files), config.data.chat_template_kwargs)
+    settings = saved.manifest.config
+    tokenizer = load_tokenizer(str(folder.tokenizer))
+    template_kwargs = stored_config(settings).data.chat_template_kwargs
+    return _Model(trained_model(settings), tokenizer, folder.kept_files(folder.model_files), template_kwargs)

@@ -1,10 +1,10 @@
 """Files to documents, documents to tokens, and tokens to batches. These names serve the trainer, and are not public."""
 
-from jaxmuon.data.chat.chats import Chats, open_chats
+from jaxmuon.data.chat.chats import Chats, ChatSource, open_chats
 from jaxmuon.data.chat.formats import RESERVED_ARGUMENTS
 from jaxmuon.data.chat.records import ChatRules, find_chat_files
 from jaxmuon.data.chat.template import ChatTemplate
-from jaxmuon.data.files.finding import DEFAULT_TEXT_KEY, FoundFiles, find_files, refuse_url
+from jaxmuon.data.files.finding import DEFAULT_TEXT_KEY, FoundFiles, find_files
 from jaxmuon.data.files.readers import FIRST_READER, READER, SECOND_READER
 from jaxmuon.data.sampling.batches import (
     OwnRows,
@@ -17,19 +17,21 @@ from jaxmuon.data.sampling.batches import (
     shuffled_batches,
 )
 from jaxmuon.data.sampling.catalog import Catalog, Counts
-from jaxmuon.data.sampling.order import Reading, all_readings, samples_drawn, shuffle_seed
+from jaxmuon.data.sampling.order import Cursor, all_cursors, samples_drawn, shuffle_seed
 from jaxmuon.data.sampling.packed import Packed, pack_text, stack
-from jaxmuon.data.sampling.sources import ChatSource, Cut, Packing, Source, TextSource
-from jaxmuon.data.text.cache import open_corpus
+from jaxmuon.data.sampling.sources import Packing, SampleSplit, Source
+from jaxmuon.data.text.cache import cached_corpora, open_corpus
 from jaxmuon.data.text.corpus import Corpus, Excerpt
 from jaxmuon.data.text.earlier_readers import find_legacy_files, tokenizer_of_reader
-from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE, TokenizerId
+from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE
 from jaxmuon.data.text.prepare import describe_nulls
+from jaxmuon.data.text.source import TextSource
 from jaxmuon.data.tokenizers.decoding import stream_decoded
 from jaxmuon.data.tokenizers.tokenizer import (
     BYTES,
     ByteTokenizer,
     Tokenizer,
+    TokenizerId,
     describe_ending,
     first_difference,
     identify,
@@ -52,22 +54,23 @@ __all__ = [
     "Chats",
     "Corpus",
     "Counts",
-    "Cut",
+    "Cursor",
     "Excerpt",
     "FoundFiles",
     "OwnRows",
     "Packed",
     "Packing",
-    "Reading",
     "Rows",
+    "SampleSplit",
     "Samples",
     "Source",
     "TextSource",
     "Tokenizer",
     "TokenizerId",
     "WeightedBatch",
-    "all_readings",
+    "all_cursors",
     "as_weighted",
+    "cached_corpora",
     "describe_ending",
     "describe_nulls",
     "find_chat_files",
@@ -81,7 +84,6 @@ __all__ = [
     "open_corpus",
     "pack_text",
     "read_ahead",
-    "refuse_url",
     "samples_drawn",
     "shuffle_seed",
     "shuffled_batches",

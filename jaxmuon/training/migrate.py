@@ -1,103 +1,105 @@
-"""The sources of runs that were stored before checkpoints named their documents.
+"""From what earlier releases stored to today's forms.
 
-Such a run knew a source by a sample of its tokens, trained on its start and held out its end. It goes on so, except
-that no copy of what it trained on is scored.
+Before checkpoints named their documents, a run knew a source by a sample of its tokens, trained on its start and held
+out its end. It goes on so, except that no copy of what it trained on is scored. The rules by which those releases read
+files are in `jaxmuon.data.text.earlier_readers`.
 """
 
-import contextlib
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmuon.data import SECOND_READER, Catalog, Chats, Corpus, Counts, Cut, Reading, samples_drawn, shuffle_seed
+from jaxmuon.data import Catalog, Chats, Corpus, Counts, Cursor, SampleSplit
 from jaxmuon.data.sampling.holding_out import longest_trained, unseen_from
-from jaxmuon.training.checkpoint.manifest import Manifest
-from jaxmuon.training.config.settings import DataConfig
-from jaxmuon.training.inputs.position import Record
-from jaxmuon.training.inputs.sampling import Sampler, Samples
-from jaxmuon.training.inputs.sources import Found, Opened, choose_tokenizer, find_sources, open_source, weighted_paths
-from jaxmuon.training.run_folder import RunFolder
 
-SPLIT_BY_POSITION, SPLIT_BY_DOCUMENT = 1, 2
+Record = dict[str, Any]
+"""A source as a checkpoint stores it. docs/checkpoints.md has the keys."""
+
+STANDARD_LIBRARY = "python:stdlib"
+"""The `data.path` of the running Python's own sources, which was once null."""
+
+V1_PARTS = {"model_state": "expert_biases", "optimizer/muon/mu": "mu", "optimizer/muon/nu": "nu"}
+"""What version 1 calls these parts of a checkpoint."""
+
+V1_COUNT = "optimizer/muon/count"
+"""Version 1 has this, its one unstacked leaf, in the manifest alone."""
+
+SPLIT_BY_POSITION = 1
+SPLIT_BY_DOCUMENT = 2
 """The values of a source's `split` in a manifest. One that has none was split by position."""
+
+
+class Parts(NamedTuple):
+    """Of each document, the length that is `trained` on, and where the part that is held out `starts` and `stops`."""
+
+    trained: Counts
+    starts: Counts
+    stops: Counts
+
+
+def current_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that is renamed gets its new name here."""
+    data = stored["data"]
+    return {**stored, "data": data | {"path": data.get("path") or STANDARD_LIBRARY}}
+
+
+def seconds_of_step(tokens: int, tokens_per_second: float) -> float:
+    """For a line of metrics from before the time was logged."""
+    return tokens / tokens_per_second if tokens_per_second else 0.0
 
 
 def names_documents(record: Record) -> bool:
     return "read" in record and "documents" in record["read"][-1]
 
 
-def digest_as_in(record: Record, source: Opened) -> str:
+def digest_as_in(record: Record, tokens: Corpus | Chats) -> str:
     """The source's, of the kind that this record has."""
-    return source.tokens.digest if names_documents(record) else source.tokens.sampled_digest()
+    return tokens.digest if names_documents(record) else tokens.sampled_digest()
 
 
-def reader_for_scoring(sources: Sequence[Found]) -> int:
-    """That of `eval.data`, which the first reader did not have."""
-    return max(min(source.reader for source in sources), SECOND_READER)
-
-
-def samples_by_position(sampler: Sampler, sources: Sequence[Opened], begun: Sequence[Record]) -> list[Samples]:
-    """`begun` has the readings with which a branch began each source."""
-    cuts = [[_own_cut(source.tokens, sampler.data)] for source in sources]
+def split_by_position(
+    sources: Sequence[Corpus | Chats], seq_len: int, share: float, begun: Sequence[Record]
+) -> list[Parts]:
+    """`begun` has the cursors with which a branch began each source."""
+    cuts = [[first_cut(tokens, seq_len, share)] for tokens in sources]
     for own, record in zip(cuts, begun, strict=False):
         own[:0] = record["read"]
-    trained = [_reading(x.tokens, cut, 0).cut.catalog for x, own in zip(sources, cuts, strict=True) for cut in own]
-    samples = []
-    for source, own in zip(sources, cuts, strict=True):
-        starts, stops = _held_out_parts(source.tokens, own, sampler)
-        seen = longest_trained(trained, source.tokens.catalog.hashes)
+    trained = [
+        _cursor(tokens, cut, share).split.catalog for tokens, own in zip(sources, cuts, strict=True) for cut in own
+    ]
+    parts = []
+    for tokens, own in zip(sources, cuts, strict=True):
+        starts, stops = _held_out_parts(tokens, own, seq_len)
+        seen = longest_trained(trained, tokens.catalog.hashes)
         is_leaked = unseen_from(seen) > starts
-        is_spent = is_leaked & ((seen >= stops) | isinstance(source.tokens, Chats))
-        held_out = sampler.held_out(source, np.maximum(starts, unseen_from(seen)), stops * ~is_spent)
-        samples.append(Samples(sampler.training(source, _trained_lengths(source.tokens, own[-1])), held_out))
-    return samples
+        is_spent = is_leaked & ((seen >= stops) | isinstance(tokens, Chats))
+        parts.append(Parts(_trained_lengths(tokens, own[-1]), np.maximum(starts, unseen_from(seen)), stops * ~is_spent))
+    return parts
 
 
-def readings_of(record: Record, source: Opened, share: float) -> list[Reading]:
-    return [_reading(source.tokens, stored, share) for stored in record["read"]]
+def cursors_of(record: Record, tokens: Corpus | Chats, share: float) -> list[Cursor]:
+    return [_cursor(tokens, stored, share) for stored in record["read"]]
 
 
-def recover_readings(
-    records: Sequence[Record], parent: Manifest, step: int, folder: RunFolder, own: Sequence[Opened], cache: Path
-) -> list[list[Reading] | None]:
-    """Finds the documents of a parent's `records` among a branch's `own` sources, or else where the parent had them."""
-    config = parent.stored_config()
-    sources = {source.tokens.sampled_digest(): source for source in own}
-    if any(record["sha256"] not in sources for record in records):
-        with contextlib.suppress(ValueError, OSError):  # They have moved or changed.
-            found = find_sources(config.data, parent, is_resumed=True)
-            tokenizer = choose_tokenizer(config, found, folder.tokenizer_copy())
-            for source in (open_source(x, tokenizer, config, cache, parent) for x in found):
-                sources[source.tokens.sampled_digest()] = source
-    if parent.format_version == 1:  # It has no readings, but its config gives them.
-        counts = samples_drawn([weight for _, weight in weighted_paths(config.data)], step * config.batch.size)
-        records = [dict(record) for record in records]
-        for n, (record, drawn) in enumerate(zip(records, counts, strict=True)):
-            if record["sha256"] in sources:
-                cut = _own_cut(sources[record["sha256"]].tokens, config.data)
-                record["read"] = [cut | {"seed": shuffle_seed(config.seed, n), "drawn": drawn}]
-    share = config.data.held_out
-    return [readings_of(x, sources[x["sha256"]], share) if x["sha256"] in sources else None for x in records]
+def first_cut(tokens: Corpus | Chats, seq_len: int, share: float) -> Record:
+    """As a cursor stored it. Version 1 stored none."""
+    count = int(tokens.chat_numbers[-1]) + 1 if isinstance(tokens, Chats) else (len(tokens) - 1) // seq_len
+    trained = max(count - max(round(share * count), share > 0), 1)
+    return {"seq_len": seq_len, "chats" if isinstance(tokens, Chats) else "samples": trained}
 
 
-def _own_cut(tokens: Corpus | Chats, data: DataConfig) -> Record:
-    count = int(tokens.chat_numbers[-1]) + 1 if isinstance(tokens, Chats) else (len(tokens) - 1) // data.seq_len
-    trained = max(count - max(round(data.held_out * count), data.held_out > 0), 1)
-    return {"seq_len": data.seq_len, "chats" if isinstance(tokens, Chats) else "samples": trained}
-
-
-def _reading(tokens: Corpus | Chats, stored: Record, share: float) -> Reading:
+def _cursor(tokens: Corpus | Chats, stored: Record, share: float) -> Cursor:
     lengths = _trained_lengths(tokens, stored)
     trained = Catalog(tokens.catalog.hashes, lengths)[lengths > 0]
     if isinstance(tokens, Chats):
-        cut = Cut(trained, stored["seq_len"], "best_fit")
+        cut = SampleSplit(trained, stored["seq_len"], "best_fit")
         held_out = tokens.catalog[tokens.chat_numbers >= stored["chats"]]
     else:
-        cut = Cut(trained, stored["seq_len"])
+        cut = SampleSplit(trained, stored["seq_len"])
         held_out = tokens.catalog[lengths < tokens.catalog.lengths]
-    return Reading(cut, stored.get("seed", 0), stored.get("drawn", 0), held_out, share)
+    return Cursor(cut, stored.get("seed", 0), stored.get("drawn", 0), held_out, share)
 
 
 def _trained_lengths(tokens: Corpus | Chats, cut: Record) -> Counts:
@@ -108,12 +110,12 @@ def _trained_lengths(tokens: Corpus | Chats, cut: Record) -> Counts:
     return lengths if has_all_samples else _tokens_before(cut["samples"] * seq_len + 1, tokens)
 
 
-def _held_out_parts(tokens: Corpus | Chats, cuts: Sequence[Record], sampler: Sampler) -> tuple[Counts, Counts]:
+def _held_out_parts(tokens: Corpus | Chats, cuts: Sequence[Record], seq_len: int) -> tuple[Counts, Counts]:
     """The start and the stop in each document of what lies beyond all these cuts."""
     if isinstance(tokens, Chats):
-        stops = sampler.fitting_lengths(tokens) * (tokens.chat_numbers >= max(cut["chats"] for cut in cuts))
+        lengths = tokens.catalog.lengths
+        stops = lengths * (lengths - 1 <= seq_len) * (tokens.chat_numbers >= max(cut["chats"] for cut in cuts))
         return np.zeros_like(stops), stops
-    seq_len = sampler.data.seq_len
     first = max(math.ceil(cut["samples"] * cut["seq_len"] / seq_len) for cut in cuts)
     samples = (len(tokens) - 1) // seq_len
     return _tokens_before(first * seq_len, tokens), _tokens_before(samples * seq_len + 1, tokens)

@@ -1,131 +1,176 @@
-"""What a run starts from: its own latest checkpoint, another run's, a pretrained model, or random weights."""
+"""What a run starts from: its own latest checkpoint, another run's, or nothing."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from jax.sharding import Mesh
-
-from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
-from jaxmuon.training.checkpoint.health import has_overflowed, ruined
-from jaxmuon.training.checkpoint.manifest import Origin, changed_settings, check_settings, check_storable
-from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.io.paths import require_local
+from jaxmuon.models.hf import with_special_tokens
+from jaxmuon.training.checkpoint.finding import held_checkpoint
+from jaxmuon.training.checkpoint.manifest import Lineage
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.storage import saved_steps
-from jaxmuon.training.cluster.sync import check_same, failing_together
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.cluster.sync import check_same, raise_on_all_hosts
+from jaxmuon.training.config.changes import (
+    Changes,
+    changed_settings,
+    check_can_branch,
+    check_can_resume,
+    check_nothing_is_asked,
+    check_storable,
+    of_the_result,
+)
+from jaxmuon.training.config.files import stored_config
+from jaxmuon.training.config.settings import BUDGETS, Config
+from jaxmuon.training.config.specs import Schedule, StepSpec, data_spec, step_spec
+from jaxmuon.training.extending import check_rate_does_not_jump
+from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.dataset import Dataset
-from jaxmuon.training.parent import Parent, check_is_elsewhere, held_parent
-from jaxmuon.training.planning.limits import check_fits
-from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.state import TrainState
-from jaxmuon.training.step.train_step import CompiledStep, Trainer
+from jaxmuon.training.run_folder import NEW_FOLDER, RunFolder, run_and_step
+
+_SCHEDULE_SHAPE = {"schedule", "warmup_steps", "decay_fraction", "final_lr_fraction"}
 
 
-class Start:
-    """Making one checks the settings against what is stored. Close it, so that a live parent may drop its checkpoint.
+class ResumePoint(NamedTuple):
+    """A new run has the defaults.
 
     Attributes:
-        done: The steps that the run has behind it.
-        saved: Its checkpoint of the last of them.
-        parent: The run that `init_from` names, unless this one has a checkpoint of its own.
-        model_files: The model's further files, which a new run keeps for its exports.
+        step: The steps that the run has behind it. A branch starts at 0.
+        checkpoint: Its own of that step, or else the one that `init_from` names.
+        updates: Those that the weights have had, by any earlier runs too.
+        moments_since: For each weight that was trained, the updates before its moments began.
+        data_state: How far the checkpoint's run had read its data.
     """
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        steps = saved_steps(folder.checkpoints)
-        self.done = max(steps, default=0)
-        advice = "Turn off the caches of output_dir's file system."
-        check_same({"The latest checkpoint": self.done or None}, advice)
-        self.parent: Parent | None = None
-        self.model_files: dict[str, bytes] = {}
-        self._pretrained: PretrainedWeights | None = None
-        self._holding = contextlib.ExitStack()
-        with failing_together():
-            self.saved = SavedStep(steps[self.done]) if steps else None
+    step: int = 0
+    checkpoint: CheckpointReader | None = None
+    updates: int = 0
+    moments_since: Mapping[str, int] = {}
+    data_state: DataState | None = None
+
+    @property
+    def own(self) -> CheckpointReader | None:
+        return self.checkpoint if self.step else None
+
+    @property
+    def parent(self) -> CheckpointReader | None:
+        return None if self.step else self.checkpoint
+
+    def changes(self, settings: Mapping[str, Any]) -> Changes:
+        """Those of the `settings`, as JSON, that are not the checkpoint's."""
+        changes = changed_settings(self.checkpoint.manifest.config, settings) if self.checkpoint else {}
+        expected = ("output_dir", "init_from") if self.parent else ()
+        return {key: values for key, values in changes.items() if key not in expected}
+
+    def schedule(self, config: Config, total_steps: int) -> Schedule:
+        """A parent's own schedule goes on, unless it had finished. Any other begins with the branch."""
+        if self.checkpoint is None:
+            return Schedule(total_steps)
+        manifest = self.checkpoint.manifest
+        stored = stored_config(manifest.config)
+        shapes = [own.optimizer.model_dump(include=_SCHEDULE_SHAPE) for own in (stored, config)]
+        is_under_way = self.checkpoint.step < total_steps == stored.total_steps and shapes[0] == shapes[1]
+        return Schedule(total_steps, manifest.inherited.schedule_start if self.own or is_under_way else self.updates)
+
+    def lineage(self, schedule: Schedule, data: Dataset) -> Lineage:
+        """What this run's checkpoints record of the runs before it."""
+        if self.own:
+            return self.own.manifest.inherited
+        if not (self.parent and self.data_state):
+            return Lineage()
+        spec = self.data_state.spec
+        return Lineage(
+            checkpoint=str(self.parent.path),
+            tokens=self.parent.manifest.inherited.tokens + self.parent.step * spec.batch_size * spec.data.seq_len,
+            schedule_start=schedule.start,
+            mixed=data.position.mixed,
+            data=data.after(0),
+            set_aside=data.position.set_aside_records,
+        )
+
+    def parents_model_files(self, config: Config) -> dict[str, bytes]:
+        """The model's further files, which a branch keeps for its exports."""
+        if not (self.parent and self.data_state):
+            return {}
+        folder = self.data_state.folder
+        model = stored_config(self.parent.manifest.config).model
+        return with_special_tokens(folder.kept_files(folder.model_files), model, config.model)
+
+    def milestones(self) -> list[int]:
+        """A milestone stays one whatever `checkpoint.keep_every` becomes. So does the end of a shorter budget."""
+        if self.own is None:
+            return []
+        manifest = self.own.manifest
+        has_ended = self.step == stored_config(manifest.config).total_steps and not manifest.ruined
+        return [*manifest.milestones, self.step] if has_ended else list(manifest.milestones)
+
+    def check_budget(self, spec: StepSpec, budget: str, changes: Changes, folder: RunFolder) -> None:
+        """`budget` is the key that gives the run's length."""
+        if self.own is None:
+            return
+        steps = spec.schedule.total_steps or 0
+        if self.step > steps:
+            length = f"steps is {steps}" if budget == "steps" else f"{budget} gives {steps} steps"
+            advice = f"Set steps to {self.step} or more" if budget == "steps" else f"Raise {budget}"
+            raise ValueError(
+                f"{length}, but the checkpoint in {folder.path} is at step {self.step}. {advice}, {NEW_FOLDER}"
+            )
+        if self.step == steps:
+            check_nothing_is_asked(changes, folder.path, steps)
+            return
+        stored = stored_config(self.own.manifest.config)
+        before = step_spec(stored, Schedule(stored.total_steps, spec.schedule.start))
+        has_other_changes = any(key not in BUDGETS for key in of_the_result(changes))
+        check_rate_does_not_jump(self.own, before, spec, folder, has_other_changes=has_other_changes)
+
+
+@contextlib.contextmanager
+def find_resume_point(config: Config, folder: RunFolder) -> Iterator[ResumePoint]:
+    """Checks the settings against what is stored. Until it is left, a live parent may not drop its checkpoint."""
+    steps = saved_steps(folder.checkpoints)
+    done = max(steps, default=0)
+    check_same({"The latest checkpoint": done or None}, "Turn off the caches of output_dir's file system.")
+    settings = config.model_dump(mode="json")
+    with contextlib.ExitStack() as holding:
+        with raise_on_all_hosts():
             check_storable(config.model)
             if config.init_from:
-                check_is_elsewhere(config.init_from, folder)
-            if self.saved:
-                check_settings(self.saved.manifest, config, folder.path)
+                _check_is_elsewhere(config.init_from, folder)
+            point = ResumePoint()
+            if steps:
+                point = _point_at(CheckpointReader(steps[done]), folder, is_own=True)
+                check_can_resume(point.changes(settings), folder.path)
             elif config.init_from:
-                self.parent = self._holding.enter_context(held_parent(config.init_from, config))
+                path, step = run_and_step(config.init_from)
+                saved = holding.enter_context(held_checkpoint(RunFolder(path), step))
+                if saved.manifest.ruined:
+                    raise ValueError(
+                        f"{saved.path} may be ruined, as a number was not finite. Set init_from to an earlier one."
+                    )
+                point = _point_at(saved, RunFolder(path), is_own=False)
+                check_can_branch(point.changes(settings))
         if config.init_from:
-            step = self.parent and self.parent.saved.step
-            check_same({"The checkpoint of init_from": step}, "Name one that stays, as in RUN/checkpoints/STEP.")
-
-    def close(self) -> None:
-        self._holding.close()
-
-    @property
-    def _stored(self) -> SavedStep | None:
-        return self.parent.saved if self.parent else self.saved
-
-    @property
-    def updates(self) -> int:
-        """Those that the weights have had, by any earlier runs too."""
-        return self._stored.manifest.updates if self._stored else 0
-
-    @property
-    def is_trained_elsewhere(self) -> bool:
-        """Whether the weights before step 1 are worth scoring."""
-        return bool(self.parent or self._pretrained)
-
-    def open_trainer(self, config: Config, mesh: Mesh) -> Trainer:
-        """Checks that the weights fit it, and reads none."""
-        manifest = self._stored and self._stored.manifest
-        updates, moments_since = (manifest.updates, manifest.moments_since) if manifest else (0, {})
-        trainer = Trainer(config, mesh, updates, moments_since, schedule_start=self._schedule_start(config))
-        if self._stored:
-            self._stored.check_matches(trainer, is_own=not self.parent)
-        check_fits(trainer)
-        if self.parent:
-            files = self.parent.folder.kept_files(self.parent.folder.model_files)
-            self.model_files = with_special_tokens(files, self.parent.config.model, config.model)
-        return trainer
-
-    def open_pretrained(self, config: Config) -> None:
-        """Downloads and checks the model that a new run starts from, if there is one."""
-        name = config.model.pretrained
-        if name and not self._stored:
-            self._pretrained = PretrainedWeights(name, config.model)
-            released = pretrained_config(name, config.model.revision)
-            self.model_files = with_special_tokens(companion_files(name, config.model.revision), released, config.model)
-
-    def origin(self, config: Config, data: Dataset) -> Origin:
-        """What this run's checkpoints record of the runs before it."""
-        if not self.parent:
-            return self.saved.manifest.inherited if self.saved else Origin()
-        path, tokens = str(self.parent.saved.path), self.parent.tokens_seen
-        place = data.place
-        return Origin(path, tokens, self._schedule_start(config), place.mixed, data.after(0), place.set_aside_records)
-
-    def changes(self, config: Config) -> dict[str, tuple[object, object]]:
-        """The settings that are not those of the checkpoint, each as it was and as it is."""
-        changed = changed_settings(self._stored.manifest, config) if self._stored else {}
-        return {key: x for key, x in changed.items() if not (self.parent and key in ("output_dir", "init_from"))}
-
-    def compile_and_load(self, trainer: Trainer) -> tuple[CompiledStep, TrainState]:
-        """The compiled step, and the state that it starts from."""
-        if self._stored:
-            state = restore_sound(self._stored, trainer)
-            self.close()
-        elif self._pretrained:
-            state = trainer.start(*pretrained_stacks(trainer.pipe, self._pretrained))
-        else:
-            with ThreadPoolExecutor(1) as pool:  # For the first third of its work, the compiler uses only one core.
-                compiling = pool.submit(trainer.lower_step().compile, trainer.compiler_options)
-                init = trainer.compile_init()
-                return CompiledStep(compiling.result(), trainer.peaks), init()
-        return trainer.compile_step(), state
-
-    def _schedule_start(self, config: Config) -> int:
-        if self.parent:
-            return self.parent.schedule_start(config)
-        return self.saved.manifest.inherited.schedule_start if self.saved else 0
+            advice = "Name one that stays, as in RUN/checkpoints/STEP."
+            check_same({"The checkpoint of init_from": point.parent and point.parent.step}, advice)
+        yield point
 
 
-def restore_sound(saved: SavedStep, trainer: Trainer) -> TrainState:
-    state = saved.restore(trainer)
-    if has_overflowed(state):
-        raise ruined(saved.step)
-    return state
+def data_state_of(saved: CheckpointReader, folder: RunFolder, *, is_own: bool) -> DataState:
+    manifest = saved.manifest
+    lineage = manifest.inherited
+    spec = data_spec(stored_config(manifest.config))
+    return DataState(folder, spec, saved.step, manifest.data, is_own, lineage.data, lineage.set_aside, lineage.mixed)
+
+
+def _point_at(saved: CheckpointReader, folder: RunFolder, *, is_own: bool) -> ResumePoint:
+    data_state = data_state_of(saved, folder, is_own=is_own)
+    return ResumePoint(
+        saved.step if is_own else 0, saved, saved.manifest.updates, saved.manifest.moments_since, data_state
+    )
+
+
+def _check_is_elsewhere(init_from: str, folder: RunFolder) -> None:
+    require_local("init_from", init_from)
+    if os.path.realpath(run_and_step(init_from)[0]) == os.path.realpath(folder.path):
+        raise ValueError(f"init_from is in {folder.path}, which is output_dir too. Set output_dir to a new folder.")

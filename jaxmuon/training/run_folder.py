@@ -3,23 +3,33 @@
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
+from ruamel.yaml import YAML
 
-from jaxmuon.data import DAMAGED_ARCHIVE, Catalog, refuse_url
-from jaxmuon.io.writing import write_atomic, writing
-from jaxmuon.training.config.saved import CONFIG_NAME, checkpoint_manifests, is_saved_config, save_config
-from jaxmuon.training.config.settings import Config
+from jaxmuon.data import DAMAGED_ARCHIVE, Catalog
+from jaxmuon.io.paths import require_local
+from jaxmuon.io.writing import write_atomic
+
+NEW_FOLDER = "or set output_dir to a new folder."
+"""The end of the advice in an error."""
+
+CONFIG_NAME = "config.yaml"
+METADATA_NAME = "_CHECKPOINT_METADATA"  # Orbax keeps a checkpoint's manifest in this file.
+_HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        refuse_url("output_dir", str(path))
+        require_local("output_dir", str(path))
         self.path = path = Path(os.path.expanduser(path))
         self.config, self.metrics = path / CONFIG_NAME, path / "metrics.jsonl"
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
@@ -46,9 +56,10 @@ class RunFolder:
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
 
-    def describe_run(self, config: Config) -> None:
-        with self._replacing(self.config) as partial:
-            save_config(config, partial)
+    def save_settings(self, settings: Mapping[str, Any]) -> None:
+        with write_atomic(self.config) as file:
+            file.write((_HEADER + written_for(settings["output_dir"])).encode())
+            YAML().dump(settings, file)
 
     def keep_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """Makes `tokenizer` or `model_files` hold just these, by their paths inside it, and notes their checksums."""
@@ -56,11 +67,11 @@ class RunFolder:
         for name in files_in(folder).keys() - files.keys():
             (folder / name).unlink()
         for name, content in files.items():
-            with self._replacing(folder / name) as partial:
-                partial.write_bytes(content)
+            with write_atomic(folder / name) as file:
+                file.write(content)
         if files:
-            with self._replacing(_checksums_of(folder)) as partial:
-                partial.write_bytes(b"".join(_checksum_lines(folder, files)))
+            with write_atomic(_checksums_of(folder)) as file:
+                file.write(b"".join(_checksum_lines(folder, files)))
 
     def kept_files(self, folder: Path) -> dict[str, bytes]:
         """Those of `keep_files`, unless they have changed. A user may fill a folder that the run left empty."""
@@ -105,18 +116,6 @@ class RunFolder:
         names = (self.path / f"metrics.{number}.jsonl" for number in itertools.count(1))
         return self.metrics.rename(next(path for path in names if not path.exists()))
 
-    @contextlib.contextmanager
-    def _replacing(self, path: Path) -> Iterator[Path]:
-        """Yields the file to write, so that `path` appears whole or not at all."""
-        partial = self.path / ".partial"
-        try:
-            with writing(path):
-                yield partial
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
     def _make(self) -> bool:
         try:
             self.path.mkdir(parents=True)
@@ -135,6 +134,38 @@ class RunFolder:
                 raise ValueError(
                     f"output_dir holds {path}, which the run would overwrite. Move it, or change output_dir."
                 )
+
+
+def is_saved_config(path: Path) -> bool:
+    """Whether `save_config` wrote this file."""
+    if not os.path.isfile(path):
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(_HEADER)) == _HEADER
+
+
+def checkpoint_manifests(folder: Path) -> list[Path]:
+    """The files in which Orbax keeps those of a run. A folder without any has nothing to resume."""
+    return [path for path in folder.glob(f"checkpoints/*/{METADATA_NAME}") if path.parent.name.isdecimal()]
+
+
+def manifest_json(path: Path) -> Any:
+    """The manifest in one of those files, unchecked."""
+    return json.loads(path.read_bytes())["custom_metadata"]
+
+
+def run_and_step(name: str) -> tuple[Path, int | None]:
+    """A run's folder, and if `name` is one of its checkpoints, that one's step."""
+    path = Path(os.path.expanduser(name))
+    whole = Path(os.path.abspath(path))
+    if whole.name.isdecimal() and whole.parent.name == "checkpoints" and not (path / "checkpoints").is_dir():
+        return whole.parent.parent, int(whole.name)
+    return path, None
+
+
+def written_for(output_dir: str) -> str:
+    """A comment that tells a moved folder from an edited name. Replacing the name throughout does not touch it."""
+    return f"# Written for the output_dir whose CRC-32 is {zlib.crc32(output_dir.encode(errors='replace')):08x}.\n"
 
 
 def _checksums_of(folder: Path) -> Path:

@@ -1,11 +1,17 @@
 """All that a run holds on its devices, whatever its model and optimizer are."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxmuon.training.step.model import Stacks
+from jaxtyping import Array, Int
+
+from pipeline import Place
 from pipeline.checkpoint.parts import Parts, join_parts, split_into_parts
 
 MODEL_PARTS = ("params", "model_state")
+
+Stacks = dict[str, Any]
+"""Variables as the pipeline holds them: like layers' in one `[stage, slot, ...]` array, and a tied one alone."""
 
 
 class TrainState(NamedTuple):
@@ -14,6 +20,37 @@ class TrainState(NamedTuple):
     params: Stacks
     model_state: Stacks
     optimizer: Any
+
+
+class StateSpec(NamedTuple):
+    """What a checkpoint needs to know of a state.
+
+    Attributes:
+        abstract: Its shapes and shardings.
+        places: Where each variable lies in the stacks.
+        moments_since: For each weight that is not frozen, the updates before its moments began.
+    """
+
+    abstract: TrainState
+    places: Mapping[str, Place]
+    moments_since: dict[str, int]
+
+
+class KernelChoice(NamedTuple):
+    """What a run chose on one kind of device.
+
+    Attributes:
+        device_kind: As JAX reports it.
+        ops: For each op that had a kernel to choose, the names of those that it runs. No name means its reference.
+    """
+
+    device_kind: str
+    ops: dict[str, list[str]]
+
+
+def update_count(optimizer_state: Mapping[str, Any]) -> Int[Array, ""]:
+    """The steps that were not skipped."""
+    return optimizer_state["muon"].count
 
 
 def to_parts(state: TrainState) -> Parts:

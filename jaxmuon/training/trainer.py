@@ -2,49 +2,56 @@
 
 import contextlib
 import functools
-import math
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from jaxmuon.data import Rows, as_weighted, read_ahead
-from jaxmuon.training.checkpoint.health import diverged, has_overflowed, latest_good, ruined, setback
-from jaxmuon.training.checkpoint.manifest import KernelChoice, check_steps
-from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.checkpoint.save import Saver
+from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
+from jaxmuon.training.checkpoint.health import loss_spike_warning, non_finite
+from jaxmuon.training.checkpoint.restore import CheckpointReader
+from jaxmuon.training.checkpoint.save import CheckpointWriter
 from jaxmuon.training.checkpoint.storage import remove_unfinished, saved_steps
 from jaxmuon.training.cluster.compilation_cache import caching_programs
 from jaxmuon.training.cluster.launch import load_together
-from jaxmuon.training.cluster.mesh import build_mesh, devices_for, for_devices, is_main_process, own_rows
-from jaxmuon.training.cluster.signals import GuardedCallback, deferred_signals
+from jaxmuon.training.cluster.layout import Layout
+from jaxmuon.training.cluster.logger import log, logging_to_console
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, own_rows
+from jaxmuon.training.cluster.signals import deferred_signals
 from jaxmuon.training.cluster.sync import (
     check_same,
     check_same_folder,
     check_same_settings,
-    failing_together,
     main_process_first,
+    raise_on_all_hosts,
 )
-from jaxmuon.training.config.files import ConfigSource, load_config, outline_config
+from jaxmuon.training.config.files import ConfigSource, load_config, outline_layout
 from jaxmuon.training.config.settings import Config
-from jaxmuon.training.extending import check_nothing_is_asked, check_rate_does_not_jump
+from jaxmuon.training.config.specs import DataSpec, data_spec, step_spec
+from jaxmuon.training.initial_state import compile_and_initialize, load_pretrained_state, restore_finite
 from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.inputs.sources import check_has_path
 from jaxmuon.training.kernels.choice import with_chosen_kernels
-from jaxmuon.training.monitoring.console import StepCallback, log, logging_to_console, timing_compilation
-from jaxmuon.training.monitoring.running import RunningSteps
-from jaxmuon.training.monitoring.summary import introduce
-from jaxmuon.training.monitoring.trackers import profiling, report_steps
-from jaxmuon.training.resume import Start, restore_sound
+from jaxmuon.training.loop import Intervals, Loop, Outcome
+from jaxmuon.training.monitoring import summary
+from jaxmuon.training.monitoring.console import ConsoleTracker, timing_compilation
+from jaxmuon.training.monitoring.metrics_file import JsonLinesTracker
+from jaxmuon.training.monitoring.routing_watch import RoutingWatch
+from jaxmuon.training.monitoring.speed import Speedometer
+from jaxmuon.training.monitoring.tensorboard import TensorBoardTracker
+from jaxmuon.training.monitoring.trackers import CallbackTracker, StepCallback, Tracker, Trackers
+from jaxmuon.training.planning.limits import check_fits
+from jaxmuon.training.resume import find_resume_point
 from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.state import TrainState
+from jaxmuon.training.running import RunningSteps
+from jaxmuon.training.state import KernelChoice, TrainState
 from jaxmuon.training.step.schedules import updates_before_decay
-from jaxmuon.training.validation import Validation
+from jaxmuon.training.step.train_step import CompiledStep, TrainStep
+from jaxmuon.training.step.validation import Validation
 from pipeline.checkpoint.paths import check_path
-
-_PROFILED = range(3, 6)  # Steps since the start, by when all has warmed up.
 
 
 def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = None) -> Path:
@@ -74,80 +81,85 @@ def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = 
         2
     """
     load = functools.partial(load_config, config, overrides)
-    outline = functools.partial(outline_config, config, overrides)
+    outline = functools.partial(outline_layout, config, overrides)
     join = (lambda _: None) if jax.distributed.is_initialized() else None  # The caller has joined any processes.
     settings, processes = load_together(load, outline, join)
-    with open_run(settings, processes) as run:
-        if (stop := run.train(on_step=on_step)) == signal.SIGINT:
-            raise KeyboardInterrupt
-        if stop:
-            raise SystemExit(128 + stop)
+    with open_trainer(settings, processes) as trainer:
+        stop = trainer.train(on_step=on_step)
+    if stop == signal.SIGINT:
+        raise KeyboardInterrupt
+    if stop:
+        raise SystemExit(128 + stop)
     return RunFolder(settings.output_dir).path
 
 
 @contextlib.contextmanager
-def open_run(config: Config, processes: int | None = 1) -> Iterator["Run"]:
+def open_trainer(config: Config, processes: int | None = 1) -> Iterator["Trainer"]:
     """Entering raises `ValueError` or `OSError` for a mistake in the config or a file, before anything compiles."""
-    devices_for(config, processes)
-    check_same_settings(config)
+    devices_for(config.layout, processes)
+    check_same_settings(config.model_dump(mode="json"))
     with logging_to_console(), contextlib.ExitStack() as claim:
-        with failing_together():
-            mesh, folder = build_mesh(config, processes), RunFolder(config.output_dir)
+        with raise_on_all_hosts():
+            layout, mesh = build_mesh(config.layout, processes)
+            folder = RunFolder(config.output_dir)
             check_path(folder.path)
             if is_main_process():
                 claim.enter_context(folder.claimed())
         check_same_folder(folder.path)
-        start = claim.enter_context(contextlib.closing(Start(config, folder)))
-        yield Run(config, mesh, folder, start)
+        holding = claim.enter_context(contextlib.ExitStack())
+        yield Trainer(config, layout, mesh, folder, holding)
 
 
-class Run:
-    def __init__(self, config: Config, mesh: jax.sharding.Mesh, folder: RunFolder, start: Start) -> None:
+class Trainer:
+    """Hands each part its section of the config. It closes `holding` once it has read the checkpoint of `init_from`."""
+
+    def __init__(
+        self, config: Config, layout: Layout, mesh: Mesh, folder: RunFolder, holding: contextlib.ExitStack
+    ) -> None:
+        self._folder = folder
+        self._holding = holding
+        self._start = start = holding.enter_context(find_resume_point(config, folder))
         check_has_path(config.data)
-        asked, config = config, for_devices(config, mesh.size)
-        # The run's config.yaml keeps `mesh.data=auto`, so that it resumes on any number of devices.
-        self._to_record = asked if asked.mesh.data == "auto" else config
-        self._folder, self._start = folder, start
-        self._last_good = start.saved.manifest.good_step if start.saved else None
-        # Tokenising takes long, so a mistake in the model is found first, unless the data gives the number of steps.
-        data = self._open_data(config) if config.epochs else None
-        self._steps = config.total_steps or (data.steps if data else 0)
-        self._config = config.with_steps(self._steps)
-        with failing_together():
-            check_steps(start.done, self._steps, config.budget, folder.path)
-            if start.saved and start.done == self._steps:
-                check_nothing_is_asked(start.saved, self._config, folder.path)
-            elif start.saved:
-                check_rate_does_not_jump(start.saved, self._config, folder)
-            self._trainer = start.open_trainer(self._config, mesh)
-        with main_process_first(folder.path):  # Where hosts share the hub's cache, it downloads for all.
-            start.open_pretrained(self._config)
-        self._data = data or self._open_data(config)
-        self._origin = start.origin(self._config, self._data)
-        rows = own_rows(self._trainer.abstract_batch)
-        with failing_together():
-            self._batches = self._data.batches(rows)
-            self._validation = Validation(config, self._data, rows)
 
-    def _open_data(self, config: Config) -> Dataset:
-        resumed = self._start.saved and self._start.saved.manifest
-        with main_process_first(self._folder.path):  # It tokenises for all.
-            data = Dataset(config, self._folder, resumed, self._start.parent)
-        check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
-        return data
+        # Tokenising takes long, so a mistake in the model is found first, unless the data gives the number of steps.
+        data = None
+        self._steps = config.total_steps or 0
+        if config.epochs:
+            data = self._open_data(data_spec(config))
+            self._steps = data.steps_for(config.epochs)
+        spec = step_spec(config, start.schedule(config, self._steps))
+        self._asked, self._settings = _settings_to_record(config, layout, self._steps)
+        with raise_on_all_hosts():
+            start.check_budget(spec, config.budget, start.changes(self._settings), folder)
+            self._train_step = TrainStep(spec, layout, mesh, start.updates, start.moments_since)
+            if start.checkpoint:
+                start.checkpoint.check_matches(self._train_step.state_spec, is_own=bool(start.own))
+            check_fits(self._train_step)
+            self._model_files = start.parents_model_files(config)
+        with main_process_first(folder.path):  # Where hosts share the hub's cache, it downloads for all.
+            self._pretrained = None if start.checkpoint else self._open_pretrained()
+
+        self._data = data = data or self._open_data(data_spec(config))
+        self._lineage = start.lineage(spec.schedule, data)
+        rows = own_rows(self._train_step.abstract_batch)
+        with raise_on_all_hosts():
+            self._batches = data.batches(rows)
+            self._validation = Validation(data.held_out, data.validation, config.batch.size, config.eval.batches, rows)
+        saving = config.checkpoint
+        self._intervals = Intervals(config.eval.every, saving.every, saving.keep_every, self._last_stable_step())
+        self._keep = saving.keep
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
         """Trains to the last step, from the latest checkpoint. Returns the signal that stopped it, or 0."""
-        folder, start = self._folder, self._start
-        if start.saved and start.done == self._steps:
-            self._report_done(start.saved)
+        if self._start.own and self._start.step == self._steps:
+            self._report_done(self._start.own)
             return 0
-        introduce(self._trainer, self._data, start, folder)
+        self._log_run_summary()
         if is_main_process():
             self._prepare_folder()
-        callback = GuardedCallback(on_step)
+        callback = CallbackTracker(on_step)
         with caching_programs():
-            last, stop = self._loop(profile, callback)
+            last, stop = self._run(callback, profile)
         if callback.error:
             log.warning(f"on_step raised an error: saved step {last['step']}. The same call resumes.")
             raise callback.error
@@ -156,135 +168,162 @@ class Run:
             return stop
         for line in self._validation.describe(last, entropy=self._data.entropy):
             log.info(line)
-        log.info(f"The config, metrics and checkpoints are in {folder.path}.")
+        log.info(f"The config, metrics and checkpoints are in {self._folder.path}.")
         return 0
 
-    def _report_done(self, saved: SavedStep) -> None:
+    def _run(self, callback: CallbackTracker, profile: bool) -> Outcome:
+        own = self._start.own
+        # Kernels are chosen while the devices' memory is still free.
+        train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
+        with timing_compilation():
+            program, state = self._compile_and_load(train_step)
+        last_good = own.manifest.good_step if own else None
+        loop = Loop(
+            train_step,
+            self._batches,
+            self._data.after,
+            self._validation,
+            self._intervals,
+            self._start.step,
+            self._steps,
+            last_good,
+        )
+        loop.check_resumed_state(state)
+        first_metrics = self._score_before_training(train_step, state)
+        with (
+            deferred_signals(lambda: callback.error is not None) as pending_signal,
+            contextlib.closing(self._open_writer(kernels)) as writer,
+        ):
+            trackers, speedometer = self._open_trackers(callback)
+            with contextlib.closing(trackers):
+                steps = RunningSteps(program, trackers, speedometer, train_step.norms.layers, first_metrics)
+                return loop.run(state, steps, writer, pending_signal, self._folder.tensorboard if profile else None)
+
+    def _open_data(self, spec: DataSpec) -> Dataset:
+        with main_process_first(self._folder.path):  # It tokenises for all.
+            data = Dataset(spec, self._folder, self._start.data_state)
+        check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
+        return data
+
+    def _open_pretrained(self) -> PretrainedWeights | None:
+        """Downloads and checks the model, if one is named."""
+        model = self._train_step.spec.model
+        if not model.pretrained:
+            return None
+        weights = PretrainedWeights(model.pretrained, model)
+        released = pretrained_config(model.pretrained, model.revision)
+        self._model_files = with_special_tokens(companion_files(model.pretrained, model.revision), released, model)
+        return weights
+
+    def _last_stable_step(self) -> int | None:
+        spec = self._train_step.spec
+        updates = updates_before_decay(spec.optimizer, self._steps)
+        if spec.optimizer.schedule != "wsd" or updates is None:
+            return None
+        return self._start.step + spec.schedule.start + updates - self._start.updates
+
+    def _report_done(self, saved: CheckpointReader) -> None:
         """Only once its checkpoint has been read, so that exit status 0 always means a model that can be used."""
-        restore_sound(saved, self._trainer)
+        restore_finite(saved, self._train_step)
         if saved.manifest.ruined:
-            raise ruined(saved.step)
-        if warning := setback(saved.manifest.good_step, saved.step, saved.manifest.loss):
+            raise non_finite(saved.step)
+        warning = loss_spike_warning(saved.manifest.good_step, saved.step, saved.manifest.loss)
+        if warning:
             log.warning(warning)
         if is_main_process():
             remove_unfinished(self._folder.checkpoints)
-            self._folder.keep_catalogs(self._data.place.catalogs)
+            self._folder.keep_catalogs(self._data.position.catalogs)
         log.info(f"{self._folder.path} has already done its {saved.step} steps.")
         log.info("Set output_dir to a new folder to start again, and with init_from to go on from this one.")
 
+    def _log_run_summary(self) -> None:
+        train_step = self._train_step
+        spec = train_step.spec
+        start = self._start
+        warmup_steps = spec.optimizer.warmup_steps
+        summary.log_model(spec, train_step.model.parameter_count)
+        summary.log_devices(train_step.layout, train_step.mesh)
+        summary.log_data(
+            self._data.descriptions(self._steps), self._data.warnings, self._data.tokenizer, spec.batch.is_chat
+        )
+        summary.log_budget(self._steps, spec.batch.tokens, warmup_steps)
+        if start.parent and start.data_state:
+            behind = start.updates - spec.schedule.start
+            summary.log_branch(start.data_state.folder.path, start.parent.step, behind, self._steps, warmup_steps)
+        summary.log_changes(start.changes(self._settings))
+        if start.own and start.own.manifest.ruined:
+            log.warning(non_finite(start.step))
+        beginning = f"Resuming from step {start.step}" if start.step else "Starting"
+        log.info(f"{beginning} in {self._folder.path}. Compiling...")
+
     def _prepare_folder(self) -> None:
-        folder, tokenizer = self._folder, self._data.tokenizer
-        folder.describe_run(self._to_record)
-        folder.keep_catalogs(self._data.place.catalogs)
-        if tokenizer or not self._start.saved:  # A user may have given a run of ready-made tokens its tokenizer.
+        folder = self._folder
+        tokenizer = self._data.tokenizer
+        is_new = not self._start.own
+        folder.save_settings(self._asked)
+        folder.keep_catalogs(self._data.position.catalogs)
+        if tokenizer or is_new:  # A user may have given a run of ready-made tokens its tokenizer.
             folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
-        if not self._start.saved:
-            folder.keep_files(folder.model_files, self._start.model_files)
+        if is_new:
+            folder.keep_files(folder.model_files, self._model_files)
             if folder.metrics.exists():
                 log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
         self._data.drop_unused_tokens()
 
-    def _loop(self, profile: bool, on_step: GuardedCallback) -> tuple[dict[str, float], int]:
-        """Returns the last step's metrics, and the signal that stopped the run early, or 0.
+    def _compile_and_load(self, train_step: TrainStep) -> tuple[CompiledStep, TrainState]:
+        if self._start.checkpoint:
+            state = restore_finite(self._start.checkpoint, train_step)
+            self._holding.close()
+        elif self._pretrained:
+            state = load_pretrained_state(self._pretrained, train_step)
+        else:
+            return compile_and_initialize(train_step)
+        return train_step.compile_step(), state
 
-        The host starts a step before it reads the metrics of the one before, so that the devices do not wait for it.
-        A step consumes its state, so the host catches up wherever it needs one: to evaluate, to save or to stop.
-        """
-        config, done, total = self._config, self._start.done, self._steps
-        stored = self._start.saved.manifest.kernel_choice if self._start.saved else None
-        self._trainer, choice = with_chosen_kernels(self._trainer, stored)  # While the devices' memory is still free.
-        with timing_compilation():
-            train_step, state = self._start.compile_and_load(self._trainer)
-        first_metrics = self._assess_start(state)
-        last_stable_step = self._last_stable_step()
-        with (
-            deferred_signals(on_step) as pending_signal,
-            contextlib.closing(self._open_saver(choice)) as saver,
-            report_steps(self._folder, done, total, config.batch.size * config.data.seq_len, on_step) as records,
-            contextlib.ExitStack() as profiler,
-        ):
-            steps, metrics = RunningSteps(self._trainer, records, first_metrics, self._origin.tokens), {}
-            is_due = is_milestone = False  # After a skipped step, they stay set until there is a sound state to save.
-            for step, rows in enumerate(read_ahead(self._batches, done, total), done + 1):
-                if profile and step == min(done + _PROFILED[0], total):
-                    steps.finish()
-                    profiler.enter_context(profiling(self._folder.tensorboard))
-                state = steps.start(step, train_step, state, self._trainer.place(rows))
-                is_last, stop = step == total, pending_signal()
-                is_milestone = is_milestone or config.checkpoint.is_milestone(step) or step == last_stable_step
-                is_due = is_due or is_milestone or step % config.checkpoint.every == 0
-                evaluates = bool(self._validation) and (is_last or step % config.eval.every == 0)
-                ends_profile = profile and step == done + _PROFILED[-1]
-                if is_last or stop or is_due or evaluates or ends_profile:
-                    score = functools.partial(self._validation.score, self._trainer, state)
-                    metrics = steps.finish(score if evaluates else None)
-                if ends_profile:
-                    profiler.close()
-                if is_last or stop or is_due:
-                    records.sync()  # A run resumes after its checkpoint, so it would never write those steps again.
-
-                if is_last or stop:
-                    self._save_at_end(saver, step, state, rows, bool(steps.skips), is_milestone)
-                    return metrics, 0 if is_last else stop
-                if is_due and has_overflowed(state):
-                    raise diverged(f"at step {step}, so the run stops")
-                if is_due and not steps.skips and math.isfinite(loss := self._judge(step, state, rows)):
-                    self._save(saver, step, state, loss=loss, is_milestone=is_milestone)
-                    is_due = is_milestone = False
-                saver.check()
-        return metrics, 0
-
-    def _assess_start(self, state: TrainState) -> dict[str, float]:
-        """Returns the metrics from before the first step."""
-        done = self._start.done
-        if done and (self._last_good is None or self._last_good.step != done):
-            (rows,) = read_ahead(self._batches, done, done + 1)
-            self._judge(done, state, rows)
-        if not self._start.is_trained_elsewhere:
+    def _score_before_training(self, train_step: TrainStep, state: TrainState) -> dict[str, float]:
+        """For weights that were trained elsewhere."""
+        if not (self._start.parent or self._pretrained):
             return {}
-        scores = self._validation.score(self._trainer, state)
+        scores = self._validation.score(train_step, state)
         for line in self._validation.describe(scores, " before training"):
             log.info(line)
         return {f"initial_{name}": loss for name, loss in scores.items() if name.startswith("eval_loss")}
 
-    def _last_stable_step(self) -> int | None:
-        """Under `wsd` it is a milestone, from which a longer run can branch."""
-        updates = updates_before_decay(self._config)
-        if self._config.optimizer.schedule != "wsd" or updates is None:
-            return None
-        return self._start.done + self._trainer.schedule_start + updates - self._start.updates
+    def _open_writer(self, kernels: KernelChoice) -> CheckpointWriter:
+        folder = self._folder.checkpoints
+        milestones = [*filter(self._intervals.is_milestone, saved_steps(folder)), *self._start.milestones()]
+        spec = self._train_step.state_spec
+        return CheckpointWriter(folder, spec, self._settings, self._keep, self._lineage, milestones, kernels)
 
-    def _open_saver(self, choice: KernelChoice) -> Saver:
-        """A milestone stays one whatever `checkpoint.keep_every` becomes. So does the end of a shorter budget."""
-        saved, checkpoints = self._start.saved, self._folder.checkpoints
-        milestones = [*filter(self._config.checkpoint.is_milestone, saved_steps(checkpoints))]
-        if saved:
-            milestones += saved.manifest.milestones
-            if saved.step == saved.manifest.stored_config().total_steps and not saved.manifest.ruined:
-                milestones.append(saved.step)
-        return Saver(checkpoints, self._trainer, self._origin, milestones, choice)
+    def _open_trackers(self, callback: CallbackTracker) -> tuple[Trackers, Speedometer]:
+        """Only the main process has any."""
+        spec = self._train_step.spec
+        model = self._train_step.model
+        done = self._start.step
+        trackers: list[Tracker] = []
+        elapsed_seconds = 0.0
+        if is_main_process():
+            metrics_file = JsonLinesTracker(self._folder.metrics, done, spec.batch.tokens)
+            elapsed_seconds = metrics_file.elapsed_seconds
+            trackers = [
+                metrics_file,
+                TensorBoardTracker(self._folder.tensorboard, done),
+                ConsoleTracker(done, self._steps),
+                callback,
+                RoutingWatch(model.routers, spec.loss, spec.optimizer.warmup_steps),
+            ]
+        speedometer = Speedometer(
+            self._train_step.mesh, spec.batch.tokens, model.flops_per_token, self._lineage.tokens, elapsed_seconds
+        )
+        return Trackers(trackers), speedometer
 
-    def _save(self, saver: Saver, step: int, state: TrainState, **verdict: Any) -> None:
-        saver.save(step, state, self._data.after(step), last_good=self._last_good, **verdict)
 
-    def _save_at_end(
-        self, saver: Saver, step: int, state: TrainState, rows: Rows, was_skipped: bool, is_milestone: bool
-    ) -> None:
-        """Saves any state. A signal leaves no time to compile the evaluation, so resuming judges that one."""
-        is_last = step == self._steps
-        is_ruined = was_skipped or has_overflowed(state)
-        loss = self._judge(step, state, rows) if is_last and not is_ruined else None
-        is_ruined = is_ruined or (loss is not None and not math.isfinite(loss))
-        self._save(saver, step, state, ruined=is_ruined, loss=loss, is_milestone=is_milestone)
-        if is_ruined and is_last:
-            raise ruined(step)
-        if is_ruined:
-            log.warning(ruined(step))
+def _settings_to_record(config: Config, layout: Layout, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As JSON: those for `config.yaml`, and those for a checkpoint, which have the budget in steps.
 
-    def _judge(self, step: int, state: TrainState, rows: Rows) -> float:
-        """Notes whether a state is good, and returns its loss. A step whose own loss was finite may have ruined it."""
-        loss = self._trainer.weighted_loss(state, [as_weighted(rows)])
-        self._last_good = latest_good(self._last_good, step, loss)
-        if warning := setback(self._last_good, step, loss):
-            log.warning(warning)
-        return loss
+    The first keep `mesh.data=auto`, so that the run resumes on any number of devices.
+    """
+    asked = config.model_dump(mode="json")
+    resolved = asked | {"mesh": layout.mesh_settings.model_dump()}
+    in_steps = resolved | {"steps": steps, "tokens": None, "epochs": None}
+    return asked if config.mesh.data == "auto" else resolved, in_steps

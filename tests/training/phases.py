@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from unittest import mock
 
-from jaxmuon.training.checkpoint.manifest import Manifest, Origin
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.manifest import Lineage, Manifest
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.specs import data_spec
 from jaxmuon.training.inputs.dataset import Dataset
-from jaxmuon.training.parent import Parent
+from jaxmuon.training.resume import data_state_of
 from jaxmuon.training.run_folder import RunFolder
 
 SMALL = "model.vocab_size=512 data.seq_len=8 batch.size=4 batch.microbatches=1 steps=6"
@@ -25,7 +26,12 @@ def manifest_of(config, data, origin=None):
 
 
 def as_parent(folder, manifest, step):
-    return Parent(folder, mock.Mock(SavedStep, manifest=manifest, step=step), manifest.stored_config())
+    return data_state_of(mock.Mock(CheckpointReader, manifest=manifest, step=step), folder, is_own=False)
+
+
+def dataset(config, folder, resumed=None):
+    stored = resumed and as_parent(folder, resumed, 1)._replace(is_own=True)
+    return Dataset(data_spec(config), folder, stored)
 
 
 class Phase:
@@ -34,11 +40,13 @@ class Phase:
     def __init__(self, *settings, name="run", parent=None):
         self.config = load_config("glm5-tiny", [*SMALL.split(), *settings])
         self.folder = RunFolder(name)
-        self.data = Dataset(self.config, self.folder, parent=parent)
-        self.folder.keep_catalogs(self.data.place.catalogs)
+        self.data = Dataset(data_spec(self.config), self.folder, parent)
+        self.folder.keep_catalogs(self.data.position.catalogs)
         self.folder.keep_files(self.folder.tokenizer, self.data.tokenizer.files if self.data.tokenizer else {})
-        place = self.data.place
-        self._origin = parent and Origin("", 0, 0, place.mixed, self.data.after(0), place.set_aside_records)._asdict()
+        position = self.data.position
+        self._origin = (
+            parent and Lineage("", 0, 0, position.mixed, self.data.after(0), position.set_aside_records)._asdict()
+        )
 
     def manifest(self):
         return manifest_of(self.config, self.data.after(self.config.steps), self._origin)
@@ -48,4 +56,4 @@ class Phase:
         return Phase(*settings, name=f"{self.folder.path}-branch", parent=parent)
 
     def resumed(self):
-        return Dataset(self.config, self.folder, self.manifest())
+        return dataset(self.config, self.folder, self.manifest())

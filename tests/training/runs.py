@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxmuon.cli import main
 from jaxmuon.models import save_pretrained
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 
 DATA = Path(__file__).parents[1] / "fixtures"
 COMMAND = [sys.executable, "-c", "from jaxmuon.cli import main; main()"]
@@ -41,7 +41,7 @@ def saved_steps(folder):
 
 
 def saved_weights(folder, step):
-    return dict(SavedStep(folder / "checkpoints" / str(step)).weights())
+    return dict(CheckpointReader(folder / "checkpoints" / str(step)).weights())
 
 
 def saved_with_noise(config, folder):

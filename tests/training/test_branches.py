@@ -12,7 +12,7 @@ from runs import COMMAND, DATA, assert_same_course, read_metrics, saved_steps
 from jaxmuon.cli import main
 from jaxmuon.data.text.megatron import TokenFile, write_pair
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.trainer import open_run
+from jaxmuon.training.trainer import open_trainer
 
 MODEL = "model.model_type=llama model.hidden_size=16 model.num_hidden_layers=1 model.vocab_size=1024"
 RUN = "steps=6 mesh.stage=1 data.seq_len=8 batch.size=4 batch.microbatches=1 optimizer.warmup_steps=2"
@@ -40,7 +40,7 @@ def parent(root):
 
 def targets_of(overrides):
     """Those of all a run's steps. Nothing is compiled."""
-    with open_run(load_config("glm5-tiny", overrides)) as run:
+    with open_trainer(load_config("glm5-tiny", overrides)) as run:
         return [x for step in range(run._steps) for x in run._batches[step][:, 1:].ravel().tolist()]
 
 
@@ -127,8 +127,10 @@ def test_a_longer_budget_after_the_decay_gives_the_command_that_branches_from_be
     advice, _, command = str(raised.value).partition(": jaxmuon train ")
     assert advice.endswith("Branch from step 2, before the decay")
     config, *overrides = shlex.split(command)
-    with open_run(load_config(config, [*overrides, f"output_dir={tmp_path}/longer"])) as run:
-        assert (run._steps, run._start.parent.saved.step, run._config.optimizer.warmup_steps) == (58, 2, 0)
+    with open_trainer(load_config(config, [*overrides, f"output_dir={tmp_path}/longer"])) as run:
+        assert (run._steps, run._start.parent.step, run._train_step.spec.optimizer.warmup_steps) == (58, 2, 0)
+    with pytest.raises(SystemExit, match="In place of its budget, give this command: init_from="):
+        main(["train", str(parent / "config.yaml"), "steps=60", "optimizer.weight_decay=0"])
 
 
 @pytest.mark.slow

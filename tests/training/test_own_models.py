@@ -10,17 +10,16 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from phases import dataset
 from runs import DATA, assert_same_course, read_metrics, saved_steps, saved_weights
+from steps import save_config, step_of
 
 import jaxmuon
 from jaxmuon.cli import main
 from jaxmuon.models import ModelConfig, PipelineLayer, declare, load_pretrained, register
 from jaxmuon.optim.base.paths import leaves_by_path
 from jaxmuon.training import export, train
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.config.saved import save_config
-from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.run_folder import RunFolder
 from jaxmuon.training.step import train_step as step
 
@@ -99,13 +98,16 @@ def settings(folder):
 
 def test_weights_get_what_they_declare_and_otherwise_what_the_module_gave_them(tmp_path):
     config = load_config(settings(tmp_path), ["dtype=bfloat16", "optimizer.weight_decay=0"])
-    trainer = step.Trainer(config, build_mesh(config))
-    before = leaves_by_path(trainer.pipe.unstack(trainer.init().params))
+    train_step = step_of(config)
+    before = leaves_by_path(train_step.pipe.unstack(train_step.init().params))
     assert [np.unique(before[f"layers/2/{name}"]).tolist() for name in ("table", "bias")] == [[1], [0.5]]
     assert len({float(before[f"layers/{n}/mix/kernel"][0, 0]) for n in range(3)}) == 3
-    state, metrics = trainer.step(trainer.init(), np.random.default_rng(0).integers(256, size=(4, 9), dtype=np.int32))
+    state, metrics = train_step.step(
+        train_step.init(), np.random.default_rng(0).integers(256, size=(4, 9), dtype=np.int32)
+    )
     moved = {
-        path: np.abs(after - before[path]) for path, after in leaves_by_path(trainer.pipe.unstack(state.params)).items()
+        path: np.abs(after - before[path])
+        for path, after in leaves_by_path(train_step.pipe.unstack(state.params)).items()
     }
     # Only Adam's first step moves every entry by just the rate.
     assert [np.allclose(moved[f"layers/2/{name}"], 0.01, rtol=0.05) for name in ("by_adam", "table")] == [True, False]
@@ -121,7 +123,7 @@ def test_chats_share_a_row_only_if_the_model_says_that_it_keeps_them_apart(tmp_p
 
     def rows(*overrides):
         config = load_config(settings(tmp_path), ["model.vocab_size=512", "data.held_out=0", *overrides])
-        return len(Dataset(config, RunFolder(tmp_path)).training[0])
+        return len(dataset(config, RunFolder(tmp_path)).training[0])
 
     assert rows(*chats) == 8
     with pytest.raises(ValueError, match="keeps_documents_apart = True"):
@@ -158,9 +160,9 @@ def test_an_error_in_the_callback_saves_the_run_first(tmp_path):
 
 def test_evaluation_mode_needs_no_random_stream(tmp_path):
     config = load_config(settings(tmp_path), ["mesh.stage=1"])
-    trainer = step.Trainer(config, build_mesh(config))
-    arguments = trainer.pipeline_arguments(trainer.init(), np.zeros((4, 9), np.int32))
-    pipes = trainer.pipe, trainer.model.evaluation_pipe
+    train_step = step_of(config)
+    arguments = train_step.pipeline_arguments(train_step.init(), np.zeros((4, 9), np.int32))
+    pipes = train_step.pipe, train_step.model.evaluation_pipe
     assert [pipe.evaluate(**arguments)[1]["layers/0/is_training"] for pipe in pipes] == [2, 0]
 
 
@@ -187,12 +189,12 @@ def test_dropout_differs_between_steps_and_is_off_in_evaluation(tmp_path):
         config = load_config(
             settings(tmp_path), [f"model.dropout={dropout}", "optimizer.learning_rate=0", "mesh.stage=1"]
         )
-        trainer, tokens = step.Trainer(config, build_mesh(config)), np.arange(36, dtype=np.int32).reshape(4, 9)
-        state, first = trainer.step(trainer.init(), tokens)
+        train_step, tokens = step_of(config), np.arange(36, dtype=np.int32).reshape(4, 9)
+        state, first = train_step.step(train_step.init(), tokens)
         return (
-            float(trainer.evaluate(state, tokens)),
+            float(train_step.evaluate(state, tokens)),
             float(first["loss"]),
-            float(trainer.step(state, tokens)[1]["loss"]),
+            float(train_step.step(state, tokens)[1]["loss"]),
         )
 
     strong, weak = losses(0.5), losses(1e-9)

@@ -12,9 +12,8 @@ from runs import DATA, arguments, read_metrics, saved_steps, train
 from jaxmuon import training
 from jaxmuon.cli import main
 from jaxmuon.training.checkpoint.health import GoodStep, latest_good
-from jaxmuon.training.config.files import load_config
-from jaxmuon.training.monitoring.console import log, logging_to_console
-from jaxmuon.training.monitoring.trackers import report_steps
+from jaxmuon.training.cluster.logger import log, logging_to_console
+from jaxmuon.training.monitoring.tensorboard import TensorBoardTracker
 from jaxmuon.training.run_folder import RunFolder
 
 PLAIN = "mesh.stage=1", "optimizer.name=adamw", "checkpoint.keep=1"
@@ -93,14 +92,15 @@ def test_a_collapse_with_every_number_finite_keeps_the_last_good_checkpoint(fold
 @needs_a_full_device
 def test_a_full_disk_is_named_under_each_of_a_runs_writers(tmp_path, monkeypatch):
     folder = RunFolder(tmp_path)
-    (tmp_path / ".partial").symlink_to(FULL)
-    with pytest.raises(OSError, match=r"No space left on device: .*config\.yaml"):
-        folder.describe_run(load_config("glm5-tiny"))
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: FULL.write_bytes(b"more"))
+        with pytest.raises(OSError, match=r"No space left on device: .*config\.yaml"):
+            folder.save_settings({"output_dir": "run"})
     assert list(tmp_path.iterdir()) == []
 
-    monkeypatch.setattr("jaxmuon.training.monitoring.trackers.events_file", lambda _: FULL)
-    with pytest.raises(OSError, match="No space left on device: '/dev/full'"), report_steps(folder, 0, 1, 1, print):
-        pass
+    monkeypatch.setattr("jaxmuon.training.monitoring.tensorboard.events_file", lambda _: FULL)
+    with pytest.raises(OSError, match="No space left on device: '/dev/full'"):
+        TensorBoardTracker(folder.tensorboard, 0).close()
 
     with FULL.open("w") as full, logging_to_console():
         monkeypatch.setattr(sys, "stdout", full)

@@ -14,18 +14,17 @@ import optax
 import pytest
 from flax import nnx
 from runs import DATA, assert_same_course, read_metrics, saved_weights, train
+from steps import save_config
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxmuon.cli import main
-from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.text.megatron import write_pair
 from jaxmuon.data.tokenizers.tokenizer import load_tokenizer
 from jaxmuon.models import load_pretrained
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.checkpoint.save import Saver
-from jaxmuon.training.config.files import load_config
-from jaxmuon.training.config.saved import save_config
+from jaxmuon.training.checkpoint.save import CheckpointWriter
+from jaxmuon.training.config.files import load_config, stored_config
 from jaxmuon.training.monitoring.curves import read_metrics as read_for_plot
 
 
@@ -37,7 +36,7 @@ def uploads():
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, uploads):
-    folder, closed, open_path, save = tmp_path_factory.mktemp("a run"), {}, Path.open, Saver.save
+    folder, closed, open_path, save = tmp_path_factory.mktemp("a run"), {}, Path.open, CheckpointWriter.save
 
     @contextlib.contextmanager
     def appending(path, *args, **options):
@@ -48,13 +47,13 @@ def finished(tmp_path_factory, uploads):
     def open_in_bucket(path, mode="r", *args, **options):
         return (appending if "a" in mode else open_path)(path, mode, *args, **options)
 
-    def noting_uploads(saver, step, *args, **options):
+    def noting_uploads(writer, step, *args, **options):
         uploads[step] = dict(closed)
-        save(saver, step, *args, **options)
+        save(writer, step, *args, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Path, "open", open_in_bucket)
-        patch.setattr(Saver, "save", noting_uploads)
+        patch.setattr(CheckpointWriter, "save", noting_uploads)
         train(folder)
     return folder
 
@@ -143,7 +142,7 @@ def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, mon
     with monkeypatch.context() as patch:
         for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
             patch.setattr(name, no_space)
-        patch.setattr("jaxmuon.training.trainer.Run._prepare_folder", lambda *_: None)
+        patch.setattr("jaxmuon.training.trainer.Trainer._prepare_folder", lambda *_: None)
         patch.setattr("jaxmuon.data.text.pair_record.PairRecord.write", lambda *_: None)
         with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
             train(killed, "checkpoint.keep=1")
@@ -192,8 +191,7 @@ def test_a_run_that_was_given_a_url_still_opens(finished, tmp_path, monkeypatch,
     moved = stray.rename(tmp_path / "mounted")
     main(["train", str(moved / "config.yaml"), f"output_dir={moved}"])
     assert "already done" in capsys.readouterr().out
-    manifest = SavedStep(moved / "checkpoints" / "6").manifest
-    assert manifest._replace(config=config.model_dump(mode="json")).stored_config() == config
+    assert stored_config(config.model_dump(mode="json")) == config
 
 
 def test_a_moved_run_is_found_by_its_own_config(finished, tmp_path):
@@ -259,7 +257,7 @@ def test_export(finished, tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     model, trained = load_pretrained(tmp_path), saved_weights(finished, 4)
     chex.assert_trees_all_equal(leaves_by_path(nnx.state(model)), trained)
-    (ids,) = load_tokenizer(str(tmp_path)).encode([Fragment("", "é <0x41>\n", True)])
+    (ids,) = load_tokenizer(str(tmp_path)).encode([TextChunk("", "é <0x41>\n", True)])
     assert bytes(ids.tolist()).decode() == "é <0x41>\n"
     with pytest.raises(SystemExit, match="not an empty folder"):
         main(["export", str(finished), str(tmp_path)])

@@ -21,7 +21,7 @@ from jaxmuon.data.chat.masks import Run, encode_transcripts
 from jaxmuon.data.chat.records import Chat, ChatRules, read_chats
 from jaxmuon.data.chat.template import ChatTemplate
 from jaxmuon.data.chat.turns import Transcript, TurnFinder
-from jaxmuon.data.chat.warnings import Remark, Remarks, describe_remarks
+from jaxmuon.data.chat.warnings import ChatWarning, ChatWarnings, describe_warnings
 from jaxmuon.data.files.kinds import FileKind
 from jaxmuon.data.files.progress import reading_with_progress
 from jaxmuon.data.files.readers import READER
@@ -39,7 +39,7 @@ def write_chats(
     source = f"{next(iter(files))}{' or the files after it' if len(files) > 1 else ''}"
     with reading_with_progress(files, functools.partial(read_chats, rules=rules)) as chats:
         write_pair(prefix, writer.stored_runs(chats, source), 2 * tokenizer.size, identify(tokenizer))
-    notes = describe_remarks(writer.remarks) + (f"; the template's date is {today}" if today else "")
+    notes = describe_warnings(writer.warnings) + (f"; the template's date is {today}" if today else "")
     if not writer.learns_to_stop:
         notes += "; a turn ends with no special token, so the model learns none to stop at"
     with write_atomic(prefix.with_suffix(".npz")) as file:
@@ -58,8 +58,9 @@ class _ChatWriter:
     def __init__(self, template: ChatTemplate, rules: ChatRules) -> None:
         template.check_reads(rules.template_kwargs, "data.chat_template_kwargs")
         self._template = template
+        self._checked_arguments = {"tools", *rules.template_kwargs}
         self._is_strict = rules.reader == READER
-        self.remarks = Remarks()
+        self.warnings = ChatWarnings()
         self.learns_to_stop = True
         self.hashes = array.array("Q")
         self.columns = collections.defaultdict(lambda: array.array("q"))
@@ -81,7 +82,7 @@ class _ChatWriter:
             length = 0
             edges = []
         if not sequences:
-            raise ValueError(f"No chat in {source} has an assistant turn to train{describe_remarks(self.remarks)}.")
+            raise ValueError(f"No chat in {source} has an assistant turn to train{describe_warnings(self.warnings)}.")
 
     def _transcripts(self, chats: Iterable[Chat]) -> Iterator[Transcript]:
         number = 0
@@ -102,21 +103,25 @@ class _ChatWriter:
 
     def _transcripts_of(self, chat: Chat) -> list[Transcript]:
         if chat.messages is None:
-            self.remarks[Remark.NULL] += 1
+            self.warnings[ChatWarning.NULL] += 1
             return []
         if chat.is_plain:
             prompt, completion = map(text_of, chat.messages)
             self.learns_to_stop &= bool(self._template.tokenizer.end)
-            self.remarks[Remark.PLAIN] += 1
+            self.warnings[ChatWarning.PLAIN] += 1
             return [Transcript(prompt + completion, [(len(prompt), len(prompt) + len(completion))], is_plain=True)]
+        unchecked = chat.arguments.keys() - self._checked_arguments
+        if unchecked and self._is_strict:
+            self._template.check_reads(dict.fromkeys(sorted(unchecked)), "Its 'chat_template_kwargs'")
+            self._checked_arguments |= unchecked
         messages = self._fitter.fit(chat.messages, chat.arguments)
         self.learns_to_stop &= bool(self._template.end_of_turn)
-        return TurnFinder(self._template, chat.arguments, self.remarks, self._is_strict).transcripts(messages)
+        return TurnFinder(self._template, chat.arguments, self.warnings, self._is_strict).transcripts(messages)
 
     @functools.cached_property
     def _fitter(self) -> ChatFitter:
         """Plain text needs no template."""
-        return ChatFitter(self._template, self.remarks, self._is_strict)
+        return ChatFitter(self._template, self.warnings, self._is_strict)
 
 
 def _changes(run: Run, was_trained: bool) -> np.ndarray:
@@ -126,10 +131,15 @@ def _changes(run: Run, was_trained: bool) -> np.ndarray:
 
 
 def _hash_of(chat: Chat) -> int:
-    """Of what is said, so that a copy is known in any format and under any template or mask. Stored runs rely on it."""
+    """Of what is said up to the last reply, so that a copy is known in any format, under any template or system prompt.
+
+    Stored runs rely on it.
+    """
+    messages = [message for message in chat.messages or () if message["role"] not in ("system", "developer")]
+    while messages and messages[-1]["role"] != "assistant":
+        messages.pop()
     digest = xxhash.xxh3_64()
-    for message in chat.messages or ():
-        others = [message.get("reasoning_content"), message.get("tool_calls")]
-        rest = json.dumps(others, sort_keys=True, default=str) if any(others) else ""
-        digest.update(f"{message['role']}\0{text_of(message)}\0{rest}\0".encode(errors="surrogatepass"))
+    for message in messages:
+        calls = json.dumps(message["tool_calls"], sort_keys=True, default=str) if "tool_calls" in message else ""
+        digest.update(f"{message['role']}\0{text_of(message)}\0{calls}\0".encode(errors="surrogatepass"))
     return digest.intdigest()

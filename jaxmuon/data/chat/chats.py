@@ -15,11 +15,13 @@ from jaxmuon.data.chat.cache import write_chats
 from jaxmuon.data.chat.masks import Mask
 from jaxmuon.data.chat.records import ChatRules
 from jaxmuon.data.chat.template import find_templates
-from jaxmuon.data.files.kinds import FileKind
+from jaxmuon.data.files.kinds import RECORD_SUFFIX, FileKind
 from jaxmuon.data.files.stamps import file_hashes
 from jaxmuon.data.sampling.catalog import Catalog, Counts
+from jaxmuon.data.sampling.packed import Packed, pack
+from jaxmuon.data.sampling.sources import Packing, SampleSplit
 from jaxmuon.data.text.corpus import Corpus
-from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE, RECORD_SUFFIX
+from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE
 from jaxmuon.data.text.pairs import open_pair
 from jaxmuon.data.tokenizers.tokenizer import Ids, Tokenizer
 
@@ -98,6 +100,39 @@ class Chats:
         for numbers in (self.catalog.lengths, self.chat_numbers):
             digest.update(numbers.astype("<i8").data)
         return digest.hexdigest()
+
+
+class ChatSource:
+    """The first `lengths` tokens of each sequence of `chats`, in rows.
+
+    Attributes:
+        members: The sequences that have any.
+    """
+
+    def __init__(self, chats: Chats, lengths: Counts, seq_len: int, packing: Packing, weight: float = 1) -> None:
+        self.chats = chats
+        self.weight = weight
+        self.members = np.flatnonzero(lengths)
+        self.split = SampleSplit(Catalog(chats.catalog.hashes, lengths)[self.members], seq_len, packing)
+        self._by_row = np.argsort(self.split.rows, kind="stable")
+        self._sorted_rows = self.split.rows[self._by_row]
+
+    def __len__(self) -> int:
+        return self.split.samples
+
+    def read(self, index: int) -> Packed:
+        return self.read_packed(index)
+
+    def read_packed(self, index: int) -> Packed:
+        first, stop = np.searchsorted(self._sorted_rows, [index, index + 1])
+        own = self._by_row[first:stop]
+        return pack(
+            map(self.chats.read, self.members[own].tolist(), self.split.catalog.lengths[own].tolist()),
+            self.split.seq_len,
+        )
+
+    def target_count(self, index: int) -> int:
+        return int(np.count_nonzero(self.read_packed(index).weights))
 
 
 def open_chats(

@@ -12,7 +12,7 @@ from typing import Any
 from jaxmuon.data.chat.formats import ignoring
 from jaxmuon.data.chat.template import MARKER, QUESTION, Arguments, ChatTemplate, Message
 from jaxmuon.data.chat.template_process import TemplateFailure
-from jaxmuon.data.chat.warnings import Remark, Remarks
+from jaxmuon.data.chat.warnings import ChatWarning, ChatWarnings
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CALL_ID = "123456789"  # Mistral's templates refuse one of any other length.
@@ -21,9 +21,9 @@ _CALL_ID = "123456789"  # Mistral's templates refuse one of any other length.
 class ChatFitter:
     """Fits one chat after another to a template. Unless it `is_strict`, it keeps to the second reader's rules."""
 
-    def __init__(self, template: ChatTemplate, remarks: Remarks, is_strict: bool) -> None:
+    def __init__(self, template: ChatTemplate, warnings: ChatWarnings, is_strict: bool) -> None:
         self._template = template
-        self._remarks = remarks
+        self._warnings = warnings
         self._is_strict = is_strict
         self._reads_parts = {role: self._tries_parts(role) for role in _ROLES}
         arguments = json.dumps({"x": MARKER})
@@ -50,15 +50,15 @@ class ChatFitter:
                 "The chat template has no place for the chat's 'tools'. Name a tokenizer with data.tokenizer whose "
                 f"template has, or {ignoring('tools')}."
             )
-        self._remarks[Remark.ODD_ROLE] += any(message["role"] not in _ROLES for message in messages)
-        self._remarks[Remark.TOOLS_LOST] += not self._shows_tools[outline]
+        self._warnings[ChatWarning.ODD_ROLE] += any(message["role"] not in _ROLES for message in messages)
+        self._warnings[ChatWarning.TOOLS_LOST] += not self._shows_tools[outline]
         special = next(filter(None, map(self._special_text.search, map(text_of, fitted))), None)
         if special:
             if self._template.escapes_special_text:
                 raise ValueError(
                     f"A message spells {special[0]}, and the tokenizer's sanitize_control_tokens is not implemented."
                 )
-            self._remarks[Remark.SPECIAL_TEXT] += 1
+            self._warnings[ChatWarning.SPECIAL_TEXT] += 1
         return fitted
 
     def _fit_message(self, message: Message) -> Message:

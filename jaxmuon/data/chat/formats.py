@@ -1,6 +1,7 @@
 """From the forms in which people store a chat to one: a list of messages, with the arguments for its template."""
 
 import collections
+import functools
 import json
 import re
 import reprlib
@@ -17,25 +18,39 @@ _SYSTEMS = ("system", "system_prompt")
 _COMPLETION = ("prompt", "completion")
 _ALPACA = ("instruction", "output", "input", "history")
 _PREFERENCE = ("chosen", "rejected")
-_READ = (*_LISTS, *_SYSTEMS, *_COMPLETION, *_ALPACA, *_PREFERENCE, "tools", "chat_template_kwargs")
+_REPLIES = (*_PREFERENCE, "completion", "output", "response", "answer")
+_BESIDE_AN_INSTRUCTION = ("context", "reasoning")
+_READ = (
+    *_LISTS,
+    *_REPLIES,
+    *_BESIDE_AN_INSTRUCTION,
+    *_SYSTEMS,
+    *_COMPLETION,
+    *_ALPACA,
+    "tools",
+    "chat_template_kwargs",
+)
 _MASKS = ("weight", "training", "train", "loss_mask", "loss")
 _SHAREGPT_ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-# Names by which other trainers weigh, mask or add to a chat.
-_TELLING = re.compile(
-    r"(.*[_-])?(weights?|mask(s|ed)?|loss)([_-].*)?|(should_|is_|do_|no_)?(train(able|ing|ed)?|learn)"
-    r"|train_(on|details?|eos).*|.*_to_train|skip|ignore|labels?|kto_tag|history|functions|function_call|documents"
-    r"|images?|videos?|audios?|enable_thinking|chat_template",
-    re.IGNORECASE,
-)
+# The names by which other trainers weigh, mask or add to a chat, each with the value that changes nothing, if any does.
+_TELLING = {
+    re.compile(r"(sample_|loss_)?weight|loss(_mask|_scale)?|kto_tag"): 1,
+    re.compile(r"(should_|is_|do_|use_for_|include_in_)?(train(able|ing|ed)?|learn)(_turn)?"): 1,
+    re.compile(r"masked|skip|ignored?|excluded?|no_train(ing)?"): 0,
+    re.compile(r"(.*_)?(weights?|mask(s|ed)?|loss)(_.*)?|train(ing)?_(on|details?|eos).*|.*_to_train"): None,
+    re.compile(r"labels?|history|functions|function_call|documents|enable_thinking|chat_template"): None,
+    re.compile(r"images?|videos?|audios?"): None,
+}
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|-")
 
 
 def is_read(name: str) -> bool:
     """Whether a table's column of this name is needed."""
-    return name in _READ or bool(_TELLING.fullmatch(name))
+    return name in _READ or _telling_pattern(name) is not None
 
 
 def check_has_chat(names: Collection[str], where: str) -> None:
@@ -53,13 +68,15 @@ def standard_record(record: Fields, ignored: Collection[str], where: str) -> Fie
     record = {key: value for key, value in record.items() if key not in ignored}
     check_has_chat(record, where)
     record = {key: value for key, value in record.items() if value is not None}
-    turns = _pop_turns(record, where)
+    turns, untrained = _pop_turns(record, where)
     _refuse_telling(record, where)
     if turns is None:
         return _plain_completion(record, where)
     messages = [_standard_turn(turn, ignored, f"{where}: message {n}") for n, turn in enumerate(turns, 1)]
-    if messages and messages[-1].get("role") != "assistant" and any(key in record for key in _PREFERENCE):
-        raise ValueError(f"{where} has its last reply in 'chosen' and 'rejected'. Add the chosen one to the messages.")
+    messages[:untrained] = [message | {"weight": 0} for message in messages[:untrained]]
+    reply = next((name for name in _REPLIES if record.get(name)), None)
+    if reply and messages and messages[-1].get("role") != "assistant":
+        raise ValueError(f"{where} has its last reply in {reply!r}. Add it to the messages, or {ignoring(reply)}.")
     return {
         "messages": _with_system(record, messages, where),
         "tools": record.get("tools"),
@@ -77,20 +94,26 @@ def objects(value: object, subject: str) -> list[Fields]:
     raise ValueError(f"{subject} must be a list of objects, or its JSON, but is {reprlib.repr(value):.80}.")
 
 
-def _pop_turns(record: Fields, where: str) -> list[Fields] | None:
-    """A list of messages goes before the other forms, whose fields many sets also keep beside one."""
+def _pop_turns(record: Fields, where: str) -> tuple[list[Fields] | None, int]:
+    """The turns, and how many of them are a prompt, which is not trained.
+
+    A list of messages goes before the other forms, whose fields many sets also keep beside one.
+    """
     for name in _LISTS:
         if name in record:
-            return objects(record.pop(name), f"{where}: {name!r}")
+            return objects(record.pop(name), f"{where}: {name!r}"), 0
+    for name in _BESIDE_AN_INSTRUCTION:
+        if record.get(name):
+            raise ValueError(f"{where} has {name!r}, which would be left out. Put it in a turn, or {ignoring(name)}.")
     if "prompt" in record and "completion" in record:
         if isinstance(record["prompt"], str) and isinstance(record["completion"], str):
-            return None
+            return None, 0
         prompt, completion = (objects(record.pop(name), f"{where}: {name!r}") for name in _COMPLETION)
-        context = [{key: value for key, value in turn.items() if key not in _MASKS} | {"weight": 0} for turn in prompt]
-        return context + completion
+        context = [{key: value for key, value in turn.items() if key not in _MASKS} for turn in prompt]
+        return context + completion, len(context)
     if "instruction" in record and "output" in record:
-        return _alpaca_turns(record, where)
-    return None
+        return _alpaca_turns(record, where), 0
+    return None, 0
 
 
 def _alpaca_turns(record: Fields, where: str) -> list[Fields]:
@@ -173,21 +196,24 @@ def _template_arguments(value: object, where: str) -> Fields:
 
 def _refuse_telling(fields: Mapping[str, Any], subject: str) -> None:
     for name, value in fields.items():
-        if _TELLING.fullmatch(name) and not _changes_nothing(name.lower(), value):
+        pattern = _telling_pattern(name)
+        if pattern and value != _TELLING[pattern] and not _is_harmless(name, value):
             raise ValueError(
                 f"{subject} has {name!r:.40}, which looks as if it changes what is trained, and is not understood. "
                 f"Apply it to the data, or {ignoring(name)}."
             )
 
 
-def _changes_nothing(name: str, value: object) -> bool:
-    if value in ("", [], {}):
-        return True
-    if name in ("label", "labels"):  # Text is a category.
+@functools.lru_cache
+def _telling_pattern(name: str) -> re.Pattern[str] | None:
+    snake_case = _WORD_BREAK.sub("_", name).lower()
+    return next((pattern for pattern in _TELLING if pattern.fullmatch(snake_case)), None)
+
+
+def _is_harmless(name: str, value: object) -> bool:
+    if name.lower() in ("label", "labels"):  # Text is a category.
         return value is True or all(isinstance(x, str) for x in (value if isinstance(value, list) else [value]))
-    if name in ("masked", "skip", "ignore"):
-        return not value
-    return name in (*_MASKS, "sample_weight", "loss_weight", "loss_scale", "kto_tag") and value == 1
+    return value in ("", [], {})
 
 
 def ignoring(name: str) -> str:

@@ -13,14 +13,14 @@ from jaxtyping import Bool, Int
 
 from jaxmuon.data.chat.template import ChatTemplate
 from jaxmuon.data.chat.turns import Transcript
-from jaxmuon.data.files.documents import Fragment, split_text
+from jaxmuon.data.files.documents import TextChunk, split_text
 from jaxmuon.data.text.prepare import encode_in_background
 from jaxmuon.data.tokenizers.tokenizer import Ids
 
 Mask = Bool[np.ndarray, " _length"]
-Encoded = Iterator[tuple[Fragment, Ids]]
+Encoded = Iterator[tuple[TextChunk, Ids]]
 
-_LONGEST_WHOLE = 2**20  # Characters. A longer text goes in fragments, as a tokenizer takes 50 times its size.
+_LONGEST_WHOLE = 2**20  # Characters. A longer text goes in chunks, as a tokenizer takes 50 times its size.
 _CONTEXT = 256  # Characters before a piece, for a tokenizer that treats the start of a text apart.
 
 
@@ -46,26 +46,26 @@ def encode_transcripts(template: ChatTemplate, transcripts: Iterable[Transcript]
         yield from ((transcript, run) for run in itertools.chain([first], runs))
 
 
-def _texts_to_encode(transcript: Transcript) -> Iterator[Fragment]:
+def _texts_to_encode(transcript: Transcript) -> Iterator[TextChunk]:
     """For each piece between two edges of spans, its context and then both together. Last comes the whole."""
     text = transcript.text
     for start, stop in itertools.pairwise([0, *itertools.chain(*transcript.spans)]):
         context_start = max(start - _CONTEXT, 0)
-        yield from _fragments(text[context_start:start])
-        yield from _fragments(text[context_start:stop])
-    yield from _fragments(text)
+        yield from _chunks(text[context_start:start])
+        yield from _chunks(text[context_start:stop])
+    yield from _chunks(text)
 
 
-def _fragments(text: str) -> Iterable[Fragment]:
-    return split_text(text) if len(text) > _LONGEST_WHOLE else [Fragment("", text, is_last=True)]
+def _chunks(text: str) -> Iterable[TextChunk]:
+    return split_text(text) if len(text) > _LONGEST_WHOLE else [TextChunk("", text, is_last=True)]
 
 
 def _next_piece_width(encoded: Encoded, template: ChatTemplate) -> int:
     widths = [0, 0]  # Of the context, and of that with the piece.
     for part in range(2):
-        for fragment, ids in encoded:
+        for chunk, ids in encoded:
             widths[part] += int(template.token_widths[ids].sum())
-            if fragment.is_last:
+            if chunk.is_last:
                 break
     return widths[1] - widths[0]
 
@@ -75,16 +75,16 @@ def _masked_runs(
 ) -> Iterator[Run]:
     span_starts, span_ends = edges[::2], edges[1::2]
     width = 0
-    for fragment, ids in encoded:
+    for chunk, ids in encoded:
         widths = template.token_widths[ids]
         ends = width + np.cumsum(widths)
         width += int(widths.sum())
         begun = np.searchsorted(span_starts, ends, "left")
         finished = np.searchsorted(span_ends, ends - widths, "right")
-        if fragment.is_last and width != edges[-1]:
+        if chunk.is_last and width != edges[-1]:
             raise ValueError(f"{transcript.where}: The tokenizer spells its turns otherwise than the whole chat.")
-        yield Run(ids, begun > finished, fragment.is_last)
-        if fragment.is_last:
+        yield Run(ids, begun > finished, chunk.is_last)
+        if chunk.is_last:
             return
 
 

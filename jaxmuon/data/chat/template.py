@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from jaxmuon.data.chat import template_process
 from jaxmuon.data.chat.template_process import Prefixes, TemplateFailure
-from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.tokenizers.special_tokens import SETTINGS, SPEC, Files, added_tokens, json_object, named_tokens
 from jaxmuon.data.tokenizers.tokenizer import FileTokenizer, Ids, Tokenizer
 
@@ -88,7 +88,7 @@ class ChatTemplate:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The tokens of rendered texts. Nothing is put round them, since a template writes its own special tokens."""
-        return self.tokenizer.encode([Fragment("", text, is_last=True) for text in texts])
+        return self.tokenizer.encode([TextChunk("", text, is_last=True) for text in texts])
 
     @functools.cached_property
     def token_widths(self) -> Int[np.ndarray, " vocab"]:

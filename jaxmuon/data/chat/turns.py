@@ -17,7 +17,7 @@ from jaxmuon.data.chat.formats import ignoring
 from jaxmuon.data.chat.records import REASONING_KEYS
 from jaxmuon.data.chat.template import MARKER, Arguments, ChatTemplate, Message
 from jaxmuon.data.chat.template_process import TemplateFailure
-from jaxmuon.data.chat.warnings import Remark, Remarks
+from jaxmuon.data.chat.warnings import ChatWarning, ChatWarnings
 
 # Variables by which templates choose between a generation prompt that opens the reasoning and one that skips it.
 _THINKING_SWITCHES = [{name: value} for name in ("enable_thinking", "thinking") for value in (False, True)]
@@ -40,21 +40,21 @@ class Transcript(NamedTuple):
 
 
 class TurnFinder:
-    """Turns a chat into transcripts, and counts in `remarks` what was unusual. `is_strict` is as in `ChatFitter`."""
+    """Turns a chat into transcripts, and counts in `warnings` what was unusual. `is_strict` is as in `ChatFitter`."""
 
-    def __init__(self, template: ChatTemplate, arguments: Arguments, remarks: Remarks, is_strict: bool) -> None:
+    def __init__(self, template: ChatTemplate, arguments: Arguments, warnings: ChatWarnings, is_strict: bool) -> None:
         self._template = template
         self._arguments = arguments
-        self._remarks = remarks
+        self._warnings = warnings
         self._is_strict = is_strict
 
     def transcripts(self, messages: Sequence[Message]) -> list[Transcript]:
         """A chat's sequences, in the order of their last replies. One with nothing to train has none."""
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant" and n > 0]
         trained = [n for n in replies if messages[n].get("weight") != 0]
-        self._remarks[Remark.OPENING_REPLY] += bool(messages) and messages[0]["role"] == "assistant"
-        self._remarks[Remark.UNWEIGHTED] += len(replies) - len(trained)
-        self._remarks[Remark.NO_REPLY] += not trained
+        self._warnings[ChatWarning.OPENING_REPLY] += bool(messages) and messages[0]["role"] == "assistant"
+        self._warnings[ChatWarning.UNWEIGHTED] += len(replies) - len(trained)
+        self._warnings[ChatWarning.NO_REPLY] += not trained
         if len(trained) > _FEW_REPLIES:
             joined = self._piece_by_piece(messages, [n for n in replies if n <= trained[-1]])
             if joined:
@@ -67,7 +67,7 @@ class TurnFinder:
                 host = Transcript(text, [])
                 transcripts.insert(0, host)
             host.spans.insert(0, (len(prompt), len(text)))
-        self._remarks[Remark.SPLIT] += len(transcripts) > 1
+        self._warnings[ChatWarning.SPLIT] += len(transcripts) > 1
         return transcripts
 
     def _render(self, messages: Sequence[Message], **further: Any) -> str:
@@ -92,7 +92,7 @@ class TurnFinder:
                 switched += turn.is_switched
         if spans[replies[-1]][1] != len(text):
             return None
-        self._remarks[Remark.SWITCHED] += switched
+        self._warnings[ChatWarning.SWITCHED] += switched
         for n, (start, end) in spans.items():
             self._note_changes(messages[n], text[start:end], n)
         return Transcript(text, list(spans.values()))
@@ -115,7 +115,7 @@ class TurnFinder:
     def _turns_from_last(self, messages: Sequence[Message], trained: Sequence[int]) -> Iterator[Turn]:
         for n, prompt, whole in self._prompts_and_wholes(messages, trained[::-1]):
             prompt, reply, is_switched = self._last_turn(messages[: n + 1], prompt, whole)
-            self._remarks[Remark.SWITCHED] += is_switched
+            self._warnings[ChatWarning.SWITCHED] += is_switched
             self._note_changes(messages[n], reply, n)
             reply += self._stop_text(messages, n)
             if not reply:
@@ -139,7 +139,7 @@ class TurnFinder:
             return Turn(prompt, whole[len(prompt) :])
         reply = self._reply_alone(messages)
         if reply and whole.endswith(reply):
-            self._remarks[Remark.PROMPT_KEPT] += 1
+            self._warnings[ChatWarning.PROMPT_KEPT] += 1
             return Turn(prompt, reply)
         for switch in _THINKING_SWITCHES:
             other = self._render(history, add_generation_prompt=True, **switch)
@@ -148,7 +148,7 @@ class TurnFinder:
         # DeepSeek-R1's prompt opens the reasoning, which its template then cuts even from the last turn.
         before, found, after = self._render([*history, with_text(messages[-1], MARKER)]).partition(MARKER)
         if found and (as_written := before + text_of(messages[-1]) + after).startswith(prompt):
-            self._remarks[Remark.REASONING_KEPT] += 1
+            self._warnings[ChatWarning.REASONING_KEPT] += 1
             return Turn(prompt, as_written[len(prompt) :])
         same = next(n for n, character in enumerate(prompt) if not whole.startswith(character, n))
         shown = slice(max(same - 20, 0), same + 30)
@@ -172,7 +172,7 @@ class TurnFinder:
         inline, is_closed, _ = text_of(message).partition("</think>")
         reasoning = message.get("reasoning_content") or (inline.replace("<think>", "") if is_closed else "")
         is_lost = str(reasoning).strip() not in reply
-        self._remarks[Remark.REASONING_LOST] += is_lost
+        self._warnings[ChatWarning.REASONING_LOST] += is_lost
         if is_lost and self._is_strict and message.get("reasoning_content"):
             raise ValueError(
                 f"The chat template has no place for the reasoning of message {n + 1}. Put it in the content, or "
@@ -180,7 +180,7 @@ class TurnFinder:
             )
         for call in message.get("tool_calls", ()):
             if isinstance(arguments := function_of(call).get("arguments"), str):
-                self._remarks[Remark.ARGUMENTS_QUOTED] += json.dumps(arguments, ensure_ascii=False) in reply
+                self._warnings[ChatWarning.ARGUMENTS_QUOTED] += json.dumps(arguments, ensure_ascii=False) in reply
 
     def _stop_text(self, messages: Sequence[Message], n: int) -> str:
         """What has to follow the reply `n` for the model to learn to stop, if the template does not close turns."""

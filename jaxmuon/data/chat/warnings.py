@@ -4,7 +4,7 @@ import collections
 import enum
 
 
-class Remark(enum.Enum):
+class ChatWarning(enum.Enum):
     """The words round a count."""
 
     NULL = "skipped {} whose messages are null"
@@ -23,9 +23,11 @@ class Remark(enum.Enum):
     SPECIAL_TEXT = "the text of {} spells a special token, and is read as one"
 
 
-Remarks = collections.Counter[Remark]
+ChatWarnings = collections.Counter[ChatWarning]
 
 
-def describe_remarks(remarks: Remarks) -> str:
+def describe_warnings(warnings: ChatWarnings) -> str:
     """The end of a line about a source."""
-    return "".join("; " + remark.value.format(f"{remarks[remark]:,}") for remark in Remark if remarks[remark])
+    return "".join(
+        "; " + warning.value.format(f"{warnings[warning]:,}") for warning in ChatWarning if warnings[warning]
+    )

@@ -1,4 +1,4 @@
-"""Streams the documents of a file of any kind, in fragments of bounded size."""
+"""Streams the documents of a file of any kind, in chunks of bounded size."""
 
 import contextlib
 import gzip
@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from jaxmuon.data.files.kinds import FileKind, compression_of
 from jaxmuon.data.files.records import TextField, check_text, csv_texts, has_column, json_texts
 
-FRAGMENT_SIZE = 2**14  # Characters. A fragment has at most twice as many.
+CHUNK_SIZE = 2**14  # Characters. A chunk has at most twice as many.
 _CONTEXT_SIZE = 32  # Characters.
 # Where tokenizers begin a new token: before the space of a word, or else at the start of a line.
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
@@ -20,11 +20,11 @@ _LAST_LINE_START = re.compile(r".*\n(?=\S)", re.DOTALL)
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}  # Spreadsheets write semicolons where the comma is a decimal point.
 
 
-class Fragment(NamedTuple):
+class TextChunk(NamedTuple):
     """Part of a document, small enough to tokenise at once.
 
     Attributes:
-        context: The text just before it, which is empty for a document's first fragment.
+        context: The text just before it, which is empty for a document's first chunk.
         text: Its own text.
         is_last: Whether it ends the document.
     """
@@ -34,7 +34,7 @@ class Fragment(NamedTuple):
     is_last: bool
 
 
-def read_fragments(path: Path, kind: FileKind, file: BinaryIO, field: TextField) -> Iterator[Fragment]:
+def read_chunks(path: Path, kind: FileKind, file: BinaryIO, field: TextField) -> Iterator[TextChunk]:
     """Streams a file's documents in order, leaving out empty ones, and may close `file` at the end.
 
     A text file is one document. In any other kind, the `field` of each record is one.
@@ -85,34 +85,34 @@ def _decompressed(path: Path, file: BinaryIO) -> Any:
 
 def _text_blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
     line = 1
-    while block := file.read(FRAGMENT_SIZE):
+    while block := file.read(CHUNK_SIZE):
         check_text(block, path, line)
         line += block.count("\n")
         yield block
 
 
-def split_text(text: str) -> Iterable[Fragment]:
-    if 0 < len(text) <= FRAGMENT_SIZE:
-        return [Fragment("", text, is_last=True)]
-    return _split_stream(text[start : start + FRAGMENT_SIZE] for start in range(0, len(text), FRAGMENT_SIZE))
+def split_text(text: str) -> Iterable[TextChunk]:
+    if 0 < len(text) <= CHUNK_SIZE:
+        return [TextChunk("", text, is_last=True)]
+    return _split_stream(text[start : start + CHUNK_SIZE] for start in range(0, len(text), CHUNK_SIZE))
 
 
-def _split_stream(blocks: Iterable[str]) -> Iterator[Fragment]:
-    """Regroups the blocks of one document, which may end within a word, into fragments that end between words."""
+def _split_stream(blocks: Iterable[str]) -> Iterator[TextChunk]:
+    """Regroups the blocks of one document, which may end within a word, into chunks that end between words."""
     context = pending = ""
     for block in blocks:
         pending += block
-        if len(pending) > FRAGMENT_SIZE:
+        if len(pending) > CHUNK_SIZE:
             cut = _last_boundary(pending)
             text, pending = pending[:cut], pending[cut:]
-            yield Fragment(context, text, is_last=False)
+            yield TextChunk(context, text, is_last=False)
             context = text[-_CONTEXT_SIZE:]
     if pending:
-        yield Fragment(context, pending, is_last=True)
+        yield TextChunk(context, pending, is_last=True)
 
 
 def _last_boundary(text: str) -> int:
-    """Where to cut so that at least one character is left, and at most `FRAGMENT_SIZE`."""
-    earliest = len(text) - FRAGMENT_SIZE
+    """Where to cut so that at least one character is left, and at most `CHUNK_SIZE`."""
+    earliest = len(text) - CHUNK_SIZE
     match = _LAST_WORD_END.match(text, earliest) or _LAST_LINE_START.match(text, earliest)
     return match.end() if match else len(text) - 1

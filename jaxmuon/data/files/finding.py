@@ -3,16 +3,15 @@
 import collections
 import glob
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxmuon.data.files.documents import table_has_text
-from jaxmuon.data.files.kinds import KINDS, FileKind, check_format, ending_of, kind_of, unpacked_name
+from jaxmuon.data.files.kinds import KINDS, RECORD_SUFFIX, FileKind, check_format, ending_of, kind_of, unpacked_name
 from jaxmuon.data.files.layouts import check_shards, splits_of, without_metadata
 from jaxmuon.data.files.walking import files_inside, match_glob
-from jaxmuon.data.text.pair_record import RECORD_SUFFIX
+from jaxmuon.io.paths import require_local
 
 DEFAULT_TEXT_KEY = "text"
 _ALL_SPLITS = "**/"
@@ -79,20 +78,9 @@ def literal_path(name: str) -> Path | None:
     return next((Path(path) for path in (name, f"{name}.idx", f"{name}.bin") if os.path.exists(path)), None)
 
 
-def refuse_url(subject: str, path: str) -> None:
-    """As a path, `gs://bucket/run` means a local folder called `gs:`, which is lost with the machine."""
-    if not (url := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", path)):
-        return
-    advice = "Mount the bucket on every host, as with gcsfuse, and give a path inside the mount."
-    if url[1].lower() in ("file", "http", "https", "hf"):
-        advice = "Give a path on this machine, or inside a mounted bucket."
-    local = f" What was written to that name before is in ./{Path(path)}." if os.path.exists(path) else ""
-    raise ValueError(f"{subject} is the URL {path}, but must be a path. {advice}{local}")
-
-
 def _expand(name: str) -> FoundFiles:
     """The files of one path, folder or glob."""
-    refuse_url("A source", name)
+    require_local("A source", name)
     literal = literal_path(os.path.expanduser(name))
     if literal and not literal.is_dir():  # A file that is named is read, even a README or a pipe.
         return FoundFiles({literal: kind_of(literal)}, [], [])

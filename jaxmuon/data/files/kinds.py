@@ -6,6 +6,9 @@ from typing import Literal
 FileKind = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 Compression = Literal["gzip", "zstd"]
 
+RECORD_SUFFIX = ".jaxmuon"
+"""Of the file that is kept beside a Megatron pair."""
+
 KINDS: dict[str, FileKind] = {
     ".txt": "text",
     ".md": "text",

@@ -24,8 +24,12 @@ _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
     **dict.fromkeys(("dev", "val", "valid", "validation"), "validation"),
+    # And some that people use besides.
+    "trainset": "train",
+    **dict.fromkeys(("testset", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("devset", "valset", "validset"), "validation"),
 }
-_WORD = re.compile(r"[^\W\d_]+")
+_WORD = re.compile(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])")
 _SHARD_WORDS = {"of", "part", "shard", "chunk", "split", "set", "data"}
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
@@ -66,8 +70,8 @@ class _SplitName(NamedTuple):
 def splits_of(files: Sequence[Path]) -> dict[str, Path]:
     """Each split that the paths name where they differ, with its first file.
 
-    A word such as `test` names a split if another path has `train`, say, in its place. So it does if it is a whole
-    name among records, and the rest is then taken for `train`. In `blood_test.txt` it is only part of a title.
+    A word such as `test` names a split if another path has `train`, say, in its place. Among records it does beside any
+    `train`, or as a whole name, and the rest is then taken for `train`. In `blood_test.txt` it is only part of a title.
     """
     files = [path for path in files if ending_of(path) != ".md"]  # A manual may have a training.md and a testing.md.
     if len(files) < 2:
@@ -94,18 +98,24 @@ def splits_of(files: Sequence[Path]) -> dict[str, Path]:
 def _is_split(name: _SplitName, splits_by_context: Mapping[Any, set[str]], *, is_prose: bool) -> bool:
     if len(splits_by_context[name.before, name.after]) > 1:
         return True
-    is_variant = "train" in splits_by_context.get((name.before, ()), ())  # As `test_hard` is beside `train`.
-    return not is_prose and (is_variant or not (name.before or name.after))
+    training = [context for context, splits in splits_by_context.items() if "train" in splits]
+    if is_prose:  # As `valid.en.txt` is beside `train.txt`.
+        return name.split != "train" and not name.before and ((), ()) in training
+    return bool(training) or not (name.before or name.after)
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in map(str.lower, _WORD.findall(name)) if word not in _SHARD_WORDS]
 
 
 def _split_name(path: Path, relative: Path) -> _SplitName | None:
     if _is_in_dataset_dict(path):
         return _SplitName(path.parent.name, (), ())
     stem = Path(relative.stem).stem if compression_of(path) else relative.stem
-    words = [word for word in _WORD.findall(f"{relative.parent}/{stem}".lower()) if word not in _SHARD_WORDS]
+    words = _words(f"{relative.parent}/{stem}")
     shard = _HUB_SHARD.match(path.name)
     for part in (*relative.parent.parts, stem):
-        own = [word for word in _WORD.findall(part.lower()) if word not in _SHARD_WORDS]
+        own = _words(part)
         for n, word in enumerate(own):
             if word in _SPLITS:
                 is_bare = shard or len(own) == 1

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 MAX_RECORD = 2**26  # Characters.
-_ARRAY_BLOCK = 2**18  # Characters of a JSON array that are read at once.
+MAX_ARRAY = 2**29  # Characters of a JSON array, which is read whole.
 _JSON = json.JSONDecoder(object_pairs_hook=tuple)  # A dict would hide a key that is given twice.
 _EXCEL_HINT = re.compile(r"sep=.\n")  # A line above the header that tells Excel the delimiter.
-_NOT_SPACE = re.compile(r"[^ \t\n]")
 
 
 @dataclasses.dataclass
@@ -77,10 +76,12 @@ def json_texts(path: Path, file: io.TextIOWrapper, field: TextField) -> Iterator
 def json_records(path: Path, file: io.TextIOWrapper, decoder: json.JSONDecoder) -> Iterator[tuple[str, object]]:
     """Each record, after where it is: those of one array if the file starts with a bracket, and else one a line."""
     number = 1
-    while (first := file.read(1)).isspace():
+    first = file.read(1)
+    while first.isspace():
         number += first == "\n"
+        first = file.read(1)
     if first == "[":
-        yield from _array_records(_JsonStream(path, file, number), decoder)
+        yield from _array_records(path, file, decoder, number)
         return
     for line in _lines(path, file, number, first):
         if not line.isspace():
@@ -140,72 +141,24 @@ def _reason(error: Exception) -> str:
     return "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
 
 
-class _JsonStream:
-    """Takes JSON values from a file one at a time, holding little more than the current one."""
-
-    def __init__(self, path: Path, file: io.TextIOWrapper, line: int) -> None:
-        self._path, self._file, self._line = path, file, line
-        self._buffer, self._position = "", 0
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """Moves to the next character that is not a space and returns it, or "" at the end of the file."""
-        while not (match := _NOT_SPACE.search(self._buffer, self._position)):
-            self._move_to(len(self._buffer))
-            if not self._read_more():
-                return ""
-        self._move_to(match.start())
-        return match[0]
-
-    def take(self, character: str) -> bool:
-        if is_next := self.peek() == character:
-            self._position += 1
-        return is_next
-
-    def value(self, decoder: json.JSONDecoder, where: str) -> object:
-        """A value that the buffer cuts short fails as a wrong one does, so it is tried again with more."""
-        while True:
-            try:
-                value, end = decoder.raw_decode(self._buffer, self._position)
-            except (ValueError, RecursionError) as error:
-                is_too_long = len(self._buffer) - self._position >= MAX_RECORD
-                if is_too_long or not isinstance(error, json.JSONDecodeError) or not self._read_more():
-                    limit = f" within the limit of {MAX_RECORD:,} characters" if is_too_long else ""
-                    raise ValueError(f"{where} is not one whole JSON object{limit}: {_reason(error)}.") from None
-            else:
-                self._move_to(end)
-                return value
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        rest = self._buffer[self._position :]
-        # Doubling keeps the time for a long record linear.
-        block = self._file.read(min(max(len(rest), _ARRAY_BLOCK), MAX_RECORD - len(rest)))
-        check_text(block, self._path, self._line + rest.count("\n"))
-        self._buffer, self._position = rest + block, 0
-        return bool(block)
-
-
-def _array_records(stream: _JsonStream, decoder: json.JSONDecoder) -> Iterator[tuple[str, object]]:
+def _array_records(
+    path: Path, file: io.TextIOWrapper, decoder: json.JSONDecoder, first_line: int
+) -> Iterator[tuple[str, object]]:
     """Reads what follows an array's opening bracket."""
-    number = 0
-    while not stream.take("]"):
-        if not stream.peek():
-            raise ValueError(f"{stream.where}: the file is cut short, since its JSON array has no closing bracket.")
-        if number and not stream.take(","):
-            raise ValueError(f"{stream.where} lacks a comma after record {number} of the JSON array.")
-        stream.peek()
-        number += 1
-        where = f"{stream.where}, record {number}"
-        yield where, stream.value(decoder, where)
-    if stream.peek():
-        raise ValueError(f"{stream.where} has more after the end of the JSON array. Write one array, or JSON Lines.")
+    text = "[" + file.read(MAX_ARRAY)
+    if len(text) > MAX_ARRAY:
+        raise ValueError(
+            f"{path} is a JSON array of more than {MAX_ARRAY:,} characters, which is the limit. Save it as JSON Lines, "
+            "with a record on each line, which gives the same tokens."
+        )
+    check_text(text, path, first_line)
+    try:
+        records = decoder.decode(text)
+    except (ValueError, RecursionError) as error:
+        line = f", line {first_line + error.lineno - 1}" if isinstance(error, json.JSONDecodeError) else ""
+        raise ValueError(f"{path}{line} is not one whole JSON array: {_reason(error)}.") from None
+    for number, record in enumerate(records, 1):
+        yield f"{path}, record {number}", record
 
 
 def _delimiter(header: str, key: str, delimiters: str) -> str:
@@ -220,13 +173,12 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
-def _check_quotes(lines: Sequence[str], columns: int, delimiter: str, where: str) -> None:
+def _check_quotes(lines: Sequence[str], columns: int, where: str) -> None:
     """Many a TSV has no quoting. A text that starts with a quote would then run on to the next that ends in one."""
-    widths = [line.count(delimiter) + 1 for line in lines if not line.isspace()]
-    if set(widths) == {columns} and (columns > 1 or delimiter == "\t"):
+    if all(line.count("\t") + 1 == columns for line in (lines[0], lines[-1])):
         raise ValueError(
-            f"{where} opens a double quote that closes {len(lines) - 1} lines later, but each of those lines could be "
-            "a row too. Save the table as JSON Lines or Parquet, or if the quote is part of the text, put its cell in "
+            f"{where} opens a double quote that closes {len(lines) - 1} lines later, but both those lines could be "
+            "rows too. Save the table as JSON Lines or Parquet, or if the quote is part of the text, put its cell in "
             "double quotes and double those inside."
         )
 
@@ -254,8 +206,8 @@ def _rows(path: Path, lines: Iterator[str], field: TextField, delimiters: str) -
     where = f"{path}, line 1"
     try:
         for cells in reader:
-            if len(row_lines) > 1 and not field.trusts_quotes:
-                _check_quotes(row_lines, header.count(delimiter) + 1, delimiter, where)
+            if len(row_lines) > 1 and delimiter == "\t" and not field.trusts_quotes:
+                _check_quotes(row_lines, header.count(delimiter) + 1, where)
             row_lines.clear()
             yield where, cells
             where = f"{path}, line {reader.line_num + 1}"

@@ -7,7 +7,7 @@ import grain
 import numpy as np
 from jaxtyping import Int
 
-from jaxmuon.data.sampling.order import Reading, read_before, sample_order, samples_drawn, shuffle_seed
+from jaxmuon.data.sampling.order import Cursor, read_before, sample_order, samples_drawn, shuffle_seed
 from jaxmuon.data.sampling.packed import Packed, stack
 from jaxmuon.data.sampling.sources import Source
 
@@ -37,7 +37,7 @@ def shuffled_batches(
     size: int,
     seed: int,
     rows: OwnRows = _ALL,
-    readings: Sequence[Sequence[Reading]] | None = None,
+    cursors: Sequence[Sequence[Cursor]] | None = None,
     mixed: int = 0,
 ) -> grain.MapDataset[Rows]:
     """Endless batches, each source shuffled anew for each of its epochs. A step's number is all the state.
@@ -45,7 +45,7 @@ def shuffled_batches(
     Args:
         sources: They take turns, by their weights.
         size: The rows of a batch.
-        seed: Of the shuffles, unless there are `readings`.
+        seed: Of the shuffles, unless there are `cursors`.
         rows: Which rows to read.
         readings: For each source, what has been read of it. The last is the one to go on with.
         mixed: How many turns these sources have had together, under these weights.
@@ -54,7 +54,7 @@ def shuffled_batches(
     turns = samples_drawn(weights, mixed)
 
     def order(n: int) -> grain.MapDataset:
-        own = readings[n] if readings else [Reading(sources[n].cut, shuffle_seed(seed, n), 0)]
+        own = cursors[n] if cursors else [Cursor(sources[n].split, shuffle_seed(seed, n), 0)]
         indices = sample_order(len(sources[n]), own[-1].seed, read_before(own))
         return _skipping(indices, own[-1].drawn - turns[n]).map(lambda index: (n, index))
 
@@ -93,16 +93,16 @@ def held_out_batches(
     counts = [*map(len, sources)] if most is None else _share_out(size * most, sources)
     picks, targets, weights = [], [], []
     for source, count in zip(sources, counts, strict=True):
-        places = [i * len(source) // count for i in range(count)]
-        own_targets = [source.target_count(place) for place in places]
-        picks += [(source, place) for place in places]
+        indices = [i * len(source) // count for i in range(count)]
+        own_targets = [source.target_count(index) for index in indices]
+        picks += [(source, index) for index in indices]
         targets += own_targets
         weights += [source.weight / sum(other.weight for other in sources) / max(sum(own_targets), 1)] * count
     padding = -len(picks) % size
     picks, targets, weights = picks + picks[:1] * padding, targets + [0] * padding, weights + [0.0] * padding
     for start in range(0, len(picks), size):
         whole, own = slice(start, start + size), np.arange(start, start + size)[rows]
-        batch = stack([source.read_packed(place) for source, place in (picks[i] for i in own)])
+        batch = stack([source.read_packed(index) for source, index in (picks[i] for i in own)])
         relative = np.array([[weights[i] / max(weights[whole])] for i in own], np.float32)
         share = float(np.dot(weights[whole], targets[whole]))
         yield WeightedBatch(batch._replace(weights=batch.weights * relative), share, sum(targets[whole]))
@@ -112,8 +112,8 @@ def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
     """By weight, but at least one each. What a small source cannot use goes to the others."""
     counts = [0] * len(sources)
     scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n]) / sources[n].weight)
-    for place, n in enumerate(scarcest_first):
-        share = sources[n].weight / sum(sources[other].weight for other in scarcest_first[place:])
+    for index, n in enumerate(scarcest_first):
+        share = sources[n].weight / sum(sources[other].weight for other in scarcest_first[index:])
         counts[n] = min(max(round(share * samples), 1), len(sources[n]))
         samples -= counts[n]
     return counts
@@ -128,7 +128,6 @@ def _endless(item_at: Callable[[int], Any]) -> grain.MapDataset:
     return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: item_at(index))
 
 
-def _read(sources: Sequence[Any], picks: Sequence[tuple[int, int]]) -> Rows:
-    if sources[0].has_documents:
-        return stack([sources[source].read_packed(index) for source, index in picks])
-    return np.stack([sources[source].read(index) for source, index in picks])
+def _read(sources: Sequence[Source], picks: Sequence[tuple[int, int]]) -> Rows:
+    rows: Any = [sources[source].read(index) for source, index in picks]
+    return stack(rows) if isinstance(rows[0], Packed) else np.stack(rows)

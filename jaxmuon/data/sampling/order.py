@@ -8,16 +8,16 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxmuon.data.sampling.catalog import Catalog
-from jaxmuon.data.sampling.sources import Cut
+from jaxmuon.data.sampling.sources import SampleSplit
 
-__all__ = ["Reading", "all_readings", "read_before", "samples_drawn", "shuffle_seed"]
+__all__ = ["Cursor", "all_cursors", "read_before", "samples_drawn", "shuffle_seed"]
 
 
-class Reading(NamedTuple):
+class Cursor(NamedTuple):
     """The first `drawn` samples of a source, so cut and so shuffled. It may span many epochs.
 
     Attributes:
-        cut: What was trained on.
+        split: What was trained on.
         seed: Of the shuffles.
         drawn: The number of samples.
         held_out: The documents that were scored instead.
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
         joined: The readings of further sources, whose documents this one took in as it began.
     """
 
-    cut: Cut
+    split: SampleSplit
     seed: int
     drawn: int
     held_out: Catalog = Catalog.joined([])
@@ -33,12 +33,12 @@ class Reading(NamedTuple):
     joined: Sequence[Sequence[Any]] = ()
 
 
-def all_readings(readings: Iterable[Reading]) -> Iterator[Reading]:
+def all_cursors(cursors: Iterable[Cursor]) -> Iterator[Cursor]:
     """With those that they joined."""
-    for reading in readings:
-        yield reading
-        for other in reading.joined:
-            yield from all_readings(other)
+    for cursor in cursors:
+        yield cursor
+        for other in cursor.joined:
+            yield from all_cursors(other)
 
 
 def shuffle_seed(seed: int, source: int) -> int:
@@ -59,10 +59,10 @@ def sample_order(samples: int, seed: int, overlap: Int[np.ndarray, " samples"] |
     return epochs.map_with_index(lambda index, sample: int(first_pass[index]) if index < samples else sample)
 
 
-def read_before(readings: Sequence[Reading]) -> Int[np.ndarray, " samples"] | None:
-    """For the last of these readings, how many tokens of each sample the others took in the epoch under way."""
-    *earlier, last = readings
-    return _overlap(last.cut, _unfinished_epoch(earlier) + _joined_epochs(last))
+def read_before(cursors: Sequence[Cursor]) -> Int[np.ndarray, " samples"] | None:
+    """For the last of these cursors, how many tokens of each sample the others took in the epoch under way."""
+    *earlier, last = cursors
+    return _overlap(last.split, _unfinished_epoch(earlier) + _joined_epochs(last))
 
 
 def samples_drawn(weights: Sequence[float], total: int) -> list[int]:
@@ -80,28 +80,28 @@ def samples_drawn(weights: Sequence[float], total: int) -> list[int]:
     return [counts.get(n, 0) for n in range(len(weights))]
 
 
-_Read = list[tuple[Cut, Bool[np.ndarray, " _samples"]]]
+_Read = list[tuple[SampleSplit, Bool[np.ndarray, " _samples"]]]
 """Cuts, and which samples of each were read."""
 
 
-def _unfinished_epoch(readings: Sequence[Reading]) -> _Read:
+def _unfinished_epoch(cursors: Sequence[Cursor]) -> _Read:
     read: _Read = []
-    for reading in readings:
-        samples = reading.cut.samples
-        finishes_epoch = reading.drawn >= samples
-        read = [] if finishes_epoch else read + _joined_epochs(reading)
-        if reading.drawn % samples:
-            order = sample_order(samples, reading.seed, _overlap(reading.cut, read))
-            read.append((reading.cut, _drawn_in_last_epoch(order, samples, reading.drawn)))
+    for cursor in cursors:
+        samples = cursor.split.samples
+        finishes_epoch = cursor.drawn >= samples
+        read = [] if finishes_epoch else read + _joined_epochs(cursor)
+        if cursor.drawn % samples:
+            order = sample_order(samples, cursor.seed, _overlap(cursor.split, read))
+            read.append((cursor.split, _drawn_in_last_epoch(order, samples, cursor.drawn)))
     return read
 
 
-def _joined_epochs(reading: Reading) -> _Read:
-    return [read for other in reading.joined for read in _unfinished_epoch(other)]
+def _joined_epochs(cursor: Cursor) -> _Read:
+    return [read for other in cursor.joined for read in _unfinished_epoch(other)]
 
 
-def _overlap(cut: Cut, read: _Read) -> Int[np.ndarray, " samples"] | None:
-    return np.sum([cut.overlap(earlier, was_read) for earlier, was_read in read], axis=0) if read else None
+def _overlap(split: SampleSplit, read: _Read) -> Int[np.ndarray, " samples"] | None:
+    return np.sum([split.overlap(earlier, was_read) for earlier, was_read in read], axis=0) if read else None
 
 
 def _drawn_in_last_epoch(order: Any, samples: int, drawn: int) -> Bool[np.ndarray, " samples"]:

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
-
-from jaxmuon.data.tokenizers.tokenizer import Ids
+from jaxtyping import Bool, Float, Int, Integer
 
 __all__ = ["Packed", "pack_text", "stack"]
 
 PADDING = -1
+Ids = Integer[np.ndarray, " _length"]
 
 
 class Packed(NamedTuple):

@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jaxmuon.data.files.kinds import FileKind
+from jaxmuon.data.files.kinds import RECORD_SUFFIX, FileKind
 from jaxmuon.data.files.readers import FIRST_READER, READER
 from jaxmuon.data.files.stamps import file_hashes
 from jaxmuon.data.text.corpus import Corpus
-from jaxmuon.data.text.pair_record import RECORD_SUFFIX
 from jaxmuon.data.text.pairs import open_pair
 from jaxmuon.data.text.prepare import prepare
 from jaxmuon.data.tokenizers.tokenizer import Tokenizer
@@ -40,6 +39,13 @@ def open_corpus(
     with write_atomic(prefix.with_suffix(".nulls")) as note:
         note.write(str(counts.nulls).encode())
     return _open_cached(prefix, reader)
+
+
+def cached_corpora(others_cache: Path, cache: Path) -> Iterator[Corpus]:
+    """All that is whole in another run's cache, which is left as it is."""
+    for index in sorted(others_cache.glob("*.idx")):
+        with contextlib.suppress(ValueError, OSError):
+            yield Corpus([open_pair(index, cache, may_write_beside=False)])
 
 
 def _open_cached(prefix: Path, reader: int) -> tuple[Corpus, int]:

@@ -18,9 +18,10 @@ import filelock
 import numpy as np
 from jaxtyping import Int
 
+from jaxmuon.data.files.kinds import RECORD_SUFFIX
 from jaxmuon.data.sampling.catalog import Catalog, Cataloguer, Counts
-from jaxmuon.data.text.pair_record import RECORD_SUFFIX, PairRecord, TokenizerId, pair_stamps
-from jaxmuon.data.tokenizers.tokenizer import Ids
+from jaxmuon.data.text.pair_record import PairRecord, pair_stamps
+from jaxmuon.data.tokenizers.tokenizer import Ids, TokenizerId
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, and documents plus one.

@@ -8,18 +8,11 @@ import numpy as np
 
 from jaxmuon.data.files.stamps import stamp_of
 from jaxmuon.data.sampling.catalog import Catalog
+from jaxmuon.data.tokenizers.tokenizer import TokenizerId
 from jaxmuon.io.writing import write_atomic
 
-RECORD_SUFFIX = ".jaxmuon"
 DAMAGED_ARCHIVE = zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError
 """What `np.load` raises. A zip file has a checksum for each array."""
-
-
-class TokenizerId(NamedTuple):
-    """The `name` that a user gave a tokenizer, and a `digest` of what its tokens mean. Both are empty if unknown."""
-
-    name: str = ""
-    digest: str = ""
 
 
 class PairRecord(NamedTuple):

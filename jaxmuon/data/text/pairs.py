@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmuon.data.files.kinds import RECORD_SUFFIX
 from jaxmuon.data.files.progress import showing_progress
 from jaxmuon.data.sampling.catalog import Cataloguer
 from jaxmuon.data.text.megatron import TokenFile
-from jaxmuon.data.text.pair_record import RECORD_SUFFIX, PairRecord, TokenizerId, pair_stamps, read_record
+from jaxmuon.data.text.pair_record import PairRecord, pair_stamps, read_record
+from jaxmuon.data.tokenizers.tokenizer import TokenizerId
 
 _BLOCK_TOKENS = 2**20
 
@@ -23,7 +25,7 @@ class Pair(NamedTuple):
     stems: set[str]
 
 
-def open_pair(index: Path, cache: Path) -> Pair:
+def open_pair(index: Path, cache: Path, *, may_write_beside: bool = True) -> Pair:
     """A new record goes beside the pair, for other runs too, or if that folder cannot be written, into `cache`."""
     file = TokenFile(index)
     stamps = pair_stamps(index)
@@ -36,7 +38,7 @@ def open_pair(index: Path, cache: Path) -> Pair:
     if record is None or record.stamps != stamps:
         record = _hash_again(file, record, stamps)
         try:
-            record.write(beside)
+            record.write(beside if may_write_beside else spare)
         except OSError:
             record.write(spare)
     return Pair(file, record, {index.stem, spare_stem})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmuon.data.files.documents import Fragment, read_fragments
+from jaxmuon.data.files.documents import TextChunk, read_chunks
 from jaxmuon.data.files.kinds import FileKind
 from jaxmuon.data.files.progress import reading_with_progress
 from jaxmuon.data.files.records import TextField
@@ -17,7 +17,7 @@ from jaxmuon.data.text.megatron import write_pair
 from jaxmuon.data.tokenizers.tokenizer import Ids, Tokenizer, identify
 
 _BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
-_FRAGMENT_COST = 64  # In characters, so that a batch of tiny documents is bounded too.
+_CHUNK_COST = 64  # In characters, so that a batch of tiny documents is bounded too.
 
 
 class Counts(NamedTuple):
@@ -36,8 +36,8 @@ def prepare(
         if kind == "tokens":
             raise ValueError(f"{path} holds tokens already. Name text files alone.")
     field = TextField(text_key, trusts_quotes)
-    with reading_with_progress(files, functools.partial(read_fragments, field=field)) as fragments:
-        runs = _with_special_tokens(encode_in_background(fragments, tokenizer), tokenizer)
+    with reading_with_progress(files, functools.partial(read_chunks, field=field)) as chunks:
+        runs = _with_special_tokens(encode_in_background(chunks, tokenizer), tokenizer)
         documents, tokens = write_pair(prefix, runs, tokenizer.size, identify(tokenizer))
     return Counts(documents, tokens, field.nulls)
 
@@ -47,16 +47,16 @@ def describe_nulls(nulls: int) -> str:
     return f"; skipped {nulls:,} whose text is null" if nulls else ""
 
 
-def encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Fragment, Ids]]:
+def encode_in_background(chunks: Iterable[TextChunk], tokenizer: Tokenizer) -> Iterator[tuple[TextChunk, Ids]]:
     """Keeps the tokenizer one batch ahead, so that it works while this thread reads and writes."""
     in_flight = collections.deque()
 
-    def finish_oldest() -> Iterator[tuple[Fragment, Ids]]:
+    def finish_oldest() -> Iterator[tuple[TextChunk, Ids]]:
         batch, job = in_flight.popleft()
         return zip(batch, job.result(), strict=True)
 
     with ThreadPoolExecutor(1) as worker:
-        for batch in _batches(fragments):
+        for batch in _batches(chunks):
             in_flight.append((batch, worker.submit(tokenizer.encode, batch)))
             if len(in_flight) > 1:
                 yield from finish_oldest()
@@ -64,23 +64,23 @@ def encode_in_background(fragments: Iterable[Fragment], tokenizer: Tokenizer) ->
             yield from finish_oldest()
 
 
-def _with_special_tokens(encoded: Iterable[tuple[Fragment, Ids]], tokenizer: Tokenizer) -> Iterator[tuple[Ids, bool]]:
+def _with_special_tokens(encoded: Iterable[tuple[TextChunk, Ids]], tokenizer: Tokenizer) -> Iterator[tuple[Ids, bool]]:
     """Marks the start and the end of each document. Yields runs of tokens, each with whether it ends a document."""
     start, end = np.array(tokenizer.start, np.int32), np.array(tokenizer.end, np.int32)
-    for fragment, ids in encoded:
-        is_first = not fragment.context
+    for chunk, ids in encoded:
+        is_first = not chunk.context
         if is_first and len(start):
             yield start, False
         yield ids, False
-        if fragment.is_last:
+        if chunk.is_last:
             yield end, True
 
 
-def _batches(fragments: Iterable[Fragment]) -> Iterator[list[Fragment]]:
+def _batches(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
     batch, size = [], 0
-    for fragment in fragments:
-        batch.append(fragment)
-        size += len(fragment.text) + _FRAGMENT_COST
+    for chunk in chunks:
+        batch.append(chunk)
+        size += len(chunk.text) + _CHUNK_COST
         if size >= _BATCH_SIZE:
             yield batch
             batch, size = [], 0

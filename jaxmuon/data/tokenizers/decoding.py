@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.tokenizers.special_tokens import SPEC, added_tokens, json_object
 from jaxmuon.data.tokenizers.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """The tokens of a document that begins with `text`, and has not ended."""
-    (ids,) = tokenizer.encode([Fragment(context="", text=text, is_last=False)])
+    (ids,) = tokenizer.encode([TextChunk(context="", text=text, is_last=False)])
     return [*tokenizer.start, *ids.tolist()]
 
 

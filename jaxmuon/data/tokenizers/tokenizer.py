@@ -5,14 +5,13 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 from jaxtyping import Integer
 
-from jaxmuon.data.files.documents import Fragment
-from jaxmuon.data.text.pair_record import TokenizerId
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.tokenizers.special_tokens import (
     GENERIC_CLASS,
     SETTINGS,
@@ -32,6 +31,13 @@ _SAMPLE = "The Caf\u00e9's menu,\nin 2024: \u65e5\u672c (Japan)."  # Prepared pa
 Ids = Integer[np.ndarray, " _length"]  # The underscore lets those of one call differ in length.
 
 
+class TokenizerId(NamedTuple):
+    """The `name` that a user gave a tokenizer, and a `digest` of what its tokens mean. Both are empty if unknown."""
+
+    name: str = ""
+    digest: str = ""
+
+
 class ByteTokenizer:
     """A document's tokens are its bytes, and nothing marks its start or its end."""
 
@@ -49,8 +55,8 @@ class ByteTokenizer:
         settings = {"tokenizer_class": GENERIC_CLASS}
         return {SPEC: json.dumps(spec).encode(), SETTINGS: json.dumps(settings).encode()}
 
-    def encode(self, fragments: Sequence[Fragment]) -> list[Ids]:
-        return [np.frombuffer(fragment.text.encode(), np.uint8) for fragment in fragments]
+    def encode(self, chunks: Sequence[TextChunk]) -> list[Ids]:
+        return [np.frombuffer(chunk.text.encode(), np.uint8) for chunk in chunks]
 
 
 class FileTokenizer:
@@ -92,20 +98,20 @@ class FileTokenizer:
                 raise ValueError(f"the eos_token {eos!r} is not in its vocabulary")
             self.end = (eos_id,)
 
-    def encode(self, fragments: Sequence[Fragment]) -> list[Ids]:
-        """Each fragment's tokens, without special ones.
+    def encode(self, chunks: Sequence[TextChunk]) -> list[Ids]:
+        """Each chunk's tokens, without special ones.
 
-        Some tokenizers put a space before any text. So a fragment that continues a document is encoded after its
+        Some tokenizers put a space before any text. So a chunk that continues a document is encoded after its
         context, whose tokens are then dropped.
         """
-        encoded = self._ids([fragment.context + fragment.text for fragment in fragments])
-        continued = [n for n, fragment in enumerate(fragments) if fragment.context]
-        contexts = self._ids([fragments[n].context for n in continued])
+        encoded = self._ids([chunk.context + chunk.text for chunk in chunks])
+        continued = [n for n, chunk in enumerate(chunks) if chunk.context]
+        contexts = self._ids([chunks[n].context for n in continued])
         for n, context in zip(continued, contexts, strict=True):
             if np.array_equal(encoded[n][: len(context)], context):
                 encoded[n] = encoded[n][len(context) :]
             else:  # A token spans the cut.
-                (encoded[n],) = self._ids([fragments[n].text])
+                (encoded[n],) = self._ids([chunks[n].text])
         return encoded
 
     def _special_tokens(self, core: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -135,9 +141,9 @@ def first_difference(one: Tokenizer, other: Tokenizer) -> int | None:
 
 
 def identify(tokenizer: Tokenizer) -> TokenizerId:
-    """Two tokenizers have the same digest if they spell their tokens alike, and split a sample of text alike."""
-    (sample,) = tokenizer.encode([Fragment("", _SAMPLE, is_last=True)])
-    meaning = json.dumps([sorted(_spellings(tokenizer).items()), sample.tolist()])
+    """Tokenizers have the same digest if they spell their tokens, split a sample of text and mark documents alike."""
+    (sample,) = tokenizer.encode([TextChunk("", _SAMPLE, is_last=True)])
+    meaning = json.dumps([sorted(_spellings(tokenizer).items()), sample.tolist(), tokenizer.start, tokenizer.end])
     return TokenizerId(tokenizer.name, hashlib.sha256(meaning.encode()).hexdigest())
 
 

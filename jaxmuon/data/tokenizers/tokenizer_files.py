@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from jaxmuon.data.files.finding import refuse_url
 from jaxmuon.data.tokenizers.special_tokens import ADDED, GENERATION, MODEL_CONFIG, SETTINGS, SPEC, SPECIALS
 from jaxmuon.io.hub import download
+from jaxmuon.io.paths import require_local
 
 _CONFIGS = (SPEC, SETTINGS, SPECIALS, ADDED, GENERATION, MODEL_CONFIG)
 _CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -17,7 +17,7 @@ _PATTERNS = (*_CONFIGS, *_CHAT_TEMPLATES, *_VOCABULARIES, *_OTHERS)
 
 def locate_tokenizer(name: str, revision: str | None) -> Path:
     """The `tokenizer.json` of a path or of a model on the hub."""
-    refuse_url("The tokenizer", name)
+    require_local("The tokenizer", name)
     path = Path(os.path.expanduser(name))
     if not path.exists() and path.suffix != ".json":
         path = download(name, revision, _PATTERNS, is_not="`bytes` or a file")

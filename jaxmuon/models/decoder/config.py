@@ -13,12 +13,13 @@ from jaxtyping import Array, Key, Shaped
 from jaxmuon.models.axes import UNSHARDED, MeshAxes
 from jaxmuon.models.batch import Batch
 from jaxmuon.models.decoder import objective
-from jaxmuon.models.decoder.model import Attention, Block, Decoder, MultiTokenPrediction
+from jaxmuon.models.decoder.model import Block, Decoder, MultiTokenPrediction
 from jaxmuon.models.decoder.serving import ServingConfig
 from jaxmuon.models.family import ModelConfig, PipelineLayer
 from jaxmuon.models.layers.experts.moe import MixtureOfExperts
 from jaxmuon.models.layers.factory import WeightFactory
 from jaxmuon.models.layers.indexer import Indexer
+from jaxmuon.models.layers.mixer import Mixer
 from jaxmuon.models.layers.mlp import GatedMlp
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope, RopeConfig
@@ -69,7 +70,7 @@ class DecoderConfig(ModelConfig):
     def rope(self) -> Rope:
         raise NotImplementedError
 
-    def attention(self, make: WeightFactory, has_indexer: bool, window: int | None) -> Attention:
+    def attention(self, make: WeightFactory, has_indexer: bool, window: int | None) -> Mixer:
         raise NotImplementedError
 
     def window(self, layer: int) -> int | None:
@@ -77,7 +78,7 @@ class DecoderConfig(ModelConfig):
         return None
 
     def flops_per_key(self) -> int:
-        """Attention's FLOPs for a query and one key that it reads, over all heads, forward and backward."""
+        """Mixer's FLOPs for a query and one key that it reads, over all heads, forward and backward."""
         raise NotImplementedError
 
     def has_indexer(self, layer: int) -> bool:
@@ -119,11 +120,14 @@ class DecoderConfig(ModelConfig):
             mtp=self.mtp(make),
         )
 
+    def choose_objective(self, loss: LossConfig) -> objective.Objective:
+        return objective.NextToken(self.block_count(loss) - self.num_hidden_layers, loss.mtp_weight)
+
     def pipeline_layers(self, model: Any, loss: LossConfig) -> dict[str, PipelineLayer]:
-        return objective.decoder_layers(model, loss, self.shared_keys())
+        return objective.decoder_layers(model, self.choose_objective(loss), loss, self.shared_keys())
 
     def pipeline_batch(self, batch: Batch, loss: LossConfig) -> objective.MtpBatch:
-        return objective.with_mtp_weights(batch, mtp_depths=self.block_count(loss) - self.num_hidden_layers)
+        return self.choose_objective(loss).prepare(batch)
 
     def metrics(self, stats: Mapping[str, Any], microbatches: int) -> dict[str, Shaped[Array, ""]]:
         return super().metrics(stats, microbatches) | objective.max_expert_load(stats)

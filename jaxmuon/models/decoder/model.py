@@ -12,15 +12,12 @@ from jaxmuon.models.inputs import as_mask, as_tokens, check_vocabulary
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.experts.moe import MixtureOfExperts, Routing
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.layers.grouped_attention import GroupedAttention
-from jaxmuon.models.layers.latent_attention import LatentAttention
+from jaxmuon.models.layers.mixer import Mixer
 from jaxmuon.models.layers.mlp import GatedMlp
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, Logits, logits
 from jaxmuon.models.ops.attention.causal import Documents
-from jaxmuon.models.ops.attention.key_selection import Selected
-
-Attention = GroupedAttention | LatentAttention
+from jaxmuon.models.ops.attention.key_selection import TopKIndices
 
 
 class BlockOutput(NamedTuple):
@@ -29,13 +26,13 @@ class BlockOutput(NamedTuple):
     hidden: Hidden
     indexer_loss: Float[Array, ""] | None
     routing: Routing | None
-    selected: Selected | None
+    selected: TopKIndices | None
 
 
 class Block(nnx.Module):
     """One layer: attention, then a feed-forward network, each added to the residual stream."""
 
-    def __init__(self, hidden: int, eps: float, attention: Attention, mlp: GatedMlp | MixtureOfExperts) -> None:
+    def __init__(self, hidden: int, eps: float, attention: Mixer, mlp: GatedMlp | MixtureOfExperts) -> None:
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(hidden, eps)
@@ -45,7 +42,7 @@ class Block(nnx.Module):
         self,
         x: Hidden,
         documents: Documents | None = None,
-        selected: Selected | None = None,
+        selected: TopKIndices | None = None,
         cache: LayerCache | None = None,
     ) -> BlockOutput:
         """`selected` are the keys that the layer before read, which a layer with no indexer reads too."""

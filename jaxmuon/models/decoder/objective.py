@@ -6,7 +6,7 @@ layer that makes them.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from flax import nnx
@@ -20,7 +20,7 @@ from jaxmuon.models.layers.factory import Hidden
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, token_loss
 from jaxmuon.models.ops.attention.causal import Documents
-from jaxmuon.models.ops.attention.key_selection import NO_KEY, Selected
+from jaxmuon.models.ops.attention.key_selection import NO_KEY, TopKIndices
 from jaxmuon.models.settings import LossConfig
 
 Scalar = Float[Array, ""]
@@ -53,26 +53,61 @@ class Carry(NamedTuple):
     hidden: Hidden
     loss: Scalar
     depth: Int[Array, ""]
-    selected: Selected | None
+    selected: TopKIndices | None
 
 
 Branch = tuple[Carry, Hidden]
 """A carry whose hidden state must survive, and a further input for the next layer."""
 
 
-def with_mtp_weights(batch: Batch, mtp_depths: int) -> MtpBatch:
-    """A deeper target counts as it does for the next token's loss, if it lies in the same row and document."""
-    documents, gain = batch.documents, None
-    deeper = [with_mean_one(_advance(batch.weights, depth, documents)) for depth in range(1, mtp_depths + 1)]
-    if documents is not None:
-        gain = jnp.full(len(batch.tokens), documents.is_real.size / jnp.maximum(documents.is_real.sum(), 1))
-    return MtpBatch(batch.tokens, batch.targets, jnp.stack([batch.weights, *deeper], axis=1), documents, gain)
+@runtime_checkable
+class Objective(Protocol):
+    """What a decoder learns. Its loss is taken in the layer that has the head, so that logits never travel."""
+
+    def prepare(self, batch: Batch) -> MtpBatch:
+        """Sees the whole batch, before that is cut into microbatches."""
+        ...
+
+    def loss(
+        self, hidden: Hidden, head: Head | Embedding, batch: MtpBatch, depth: Int[Array, ""]
+    ) -> tuple[Scalar, dict[str, Scalar]]:
+        """The weighted loss of the normed `hidden` state at a depth of MTP, and its terms, by their metrics' names."""
+        ...
 
 
-def decoder_layers(model: Decoder, loss: LossConfig, shared_keys: int | None) -> dict[str, PipelineLayer]:
+class NextToken(NamedTuple):
+    """The cross-entropy of the next token, and with `mtp_weight` the mean of that of `mtp_depths` further ones."""
+
+    mtp_depths: int
+    mtp_weight: float
+
+    def prepare(self, batch: Batch) -> MtpBatch:
+        """A deeper target counts as it does for the next token's loss, if it lies in the same row and document."""
+        documents = batch.documents
+        deeper = [with_mean_one(_advance(batch.weights, depth, documents)) for depth in range(1, self.mtp_depths + 1)]
+        gain = None
+        if documents is not None:
+            gain = jnp.full(len(batch.tokens), documents.is_real.size / jnp.maximum(documents.is_real.sum(), 1))
+        return MtpBatch(batch.tokens, batch.targets, jnp.stack([batch.weights, *deeper], axis=1), documents, gain)
+
+    def loss(
+        self, hidden: Hidden, head: Head | Embedding, batch: MtpBatch, depth: Int[Array, ""]
+    ) -> tuple[Scalar, dict[str, Scalar]]:
+        weights = batch.weights[:, depth]
+        loss = token_loss(head, hidden, _advance(batch.targets, depth), weights / weights.size)
+        lm_loss = jnp.where(depth == 0, loss, 0)
+        if not self.mtp_depths:
+            return lm_loss, {"lm_loss": lm_loss}
+        mtp_loss = jnp.where(depth == 0, 0, loss / self.mtp_depths)
+        return lm_loss + self.mtp_weight * mtp_loss, {"lm_loss": lm_loss, "mtp_loss": mtp_loss}
+
+
+def decoder_layers(
+    model: Decoder, objective: Objective, loss: LossConfig, shared_keys: int | None
+) -> dict[str, PipelineLayer]:
     """A stage may end after any block or head. `shared_keys` is the size of a selection that layers reuse."""
     # One function for each job, so that like layers share a stack and their code.
-    run_block, score = functools.partial(_run_block, loss), functools.partial(_score, loss)
+    run_block, score = functools.partial(_run_block, loss), functools.partial(_score, objective)
     normalize = functools.partial(_normalize, loss)
     count, depths = len(model.layers), loss.mtp_depths if model.mtp else 0
 
@@ -153,17 +188,12 @@ def _normalize(settings: LossConfig, norm: RMSNorm, carry: Carry, batch: MtpBatc
     return carry, normed
 
 
-def _score(settings: LossConfig, head: Head | Embedding, branch: Branch, batch: MtpBatch) -> Carry:
+def _score(objective: Objective, head: Head | Embedding, branch: Branch, batch: MtpBatch) -> Carry:
     carry, normed = branch
-    weights, mtp_depths = batch.weights[:, carry.depth], batch.weights.shape[1] - 1
-    loss = token_loss(head, normed, _advance(batch.targets, carry.depth), weights / weights.size)
-    lm_loss = total = jnp.where(carry.depth == 0, loss, 0)
-    head.sow(nnx.Intermediate, "lm_loss", lm_loss)
-    if mtp_depths:
-        mtp_loss = jnp.where(carry.depth == 0, 0, loss / mtp_depths)
-        head.sow(nnx.Intermediate, "mtp_loss", mtp_loss)
-        total += settings.mtp_weight * mtp_loss
-    return carry._replace(loss=carry.loss + total)
+    loss, terms = objective.loss(normed, head, batch, carry.depth)
+    for name, term in terms.items():
+        head.sow(nnx.Intermediate, name, term)
+    return carry._replace(loss=carry.loss + loss)
 
 
 def _embed_next(embed: Embedding, carry: Carry, batch: MtpBatch) -> Branch:

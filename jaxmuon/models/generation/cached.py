@@ -20,7 +20,7 @@ from jaxmuon.models.layers.cache import Arrays, LayerCache, with_capacity
 from jaxmuon.models.layers.factory import Hidden
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.vocabulary import Embedding, Head, logits
-from jaxmuon.models.ops.attention.key_selection import Selected
+from jaxmuon.models.ops.attention.key_selection import TopKIndices
 
 Sequences = Int[np.ndarray, "batch length"]
 Position = Int[Array, ""]
@@ -39,7 +39,9 @@ class CachedDecoder:
 
     def __init__(self, model: Decoder, padding: Int[np.ndarray, " batch"]) -> None:
         self._padding = jax.device_put(padding.astype(np.int32))
-        self.vocab_size, self._rope = model.embed.vocab, model.layers[0].self_attn.rope
+        config: Any = model.config
+        self._rope = config.rope()
+        self.vocab_size = model.embed.vocab
         self._embed = _bind(_embed, model.embed)
         groups = _equal_groups(list(model.layers))
         self._groups = [_bind(_run_blocks, blocks, donate="caches", static="capacity") for blocks in groups]
@@ -93,13 +95,13 @@ def _embed(embed: Embedding, tokens: Tokens) -> Hidden:
 def _run_blocks(
     blocks: list[Block],
     x: Hidden,
-    selected: Selected | None,
+    selected: TopKIndices | None,
     caches: list[Arrays],
     start: Position,
     length: Position,
     padding: Int[Array, " batch"],
     capacity: int,
-) -> tuple[Hidden, Selected | None, list[Arrays]]:
+) -> tuple[Hidden, TopKIndices | None, list[Arrays]]:
     slots = start + jnp.arange(x.shape[1])
     extended = []
     for block, arrays in zip(blocks, caches, strict=True):

@@ -61,10 +61,11 @@ def parse_generation_config(companions: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def choose_settings(stored: Mapping[str, Any], asked: Mapping[str, Any], *, sample: bool) -> GenerationSettings:
-    """What is `asked` wins, unless it is None. Without a temperature there, or `sample`, it is greedy."""
+    """What is `asked` wins, unless it is None. It is greedy unless that, or `sample`, asks for sampling."""
     check_asked(asked)
     asked = {name: value for name, value in asked.items() if value is not None}
-    is_sampled = bool(asked.get("temperature", sample))
+    is_truncated = asked.get("top_k", 0) > 0 or asked.get("top_p", 1) < 1
+    is_sampled = bool(asked.get("temperature", sample or is_truncated))
     stored = {name: value for name, value in stored.items() if value not in (None, [], {})}
     refused = _REFUSED | (_REFUSED_IN_SAMPLING if is_sampled else {})
     names = [name for name, neutral in refused.items() if stored.get(name, neutral) != neutral]

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmuon.models.axes import MeshAxes
-from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, Mixed, Peaks, Values
+from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, MaxLogits, Mixed, Values
 from jaxmuon.models.ops.attention.dense import attention, attention_with_peaks
 
 __all__ = ["LARGEST_LOGITS", "ClippableAttention"]
@@ -32,12 +32,12 @@ class ClippableAttention(nnx.Module):
         documents: Documents | None,
         scale: float,
         window: int | None = None,
-    ) -> tuple[Mixed, Peaks | None]:
+    ) -> tuple[Mixed, MaxLogits | None]:
         if self.sows_logits:
             return attention_with_peaks(queries, keys, values, documents, scale=scale, window=window)
         return attention(queries, keys, values, documents, scale=scale, window=window), None
 
-    def sow_logits(self, peaks: Peaks | None) -> None:
+    def sow_logits(self, peaks: MaxLogits | None) -> None:
         if peaks is not None:
             own_heads = peaks.max((0, 1))
             all_heads = jax.lax.all_gather(own_heads, self.axes.tensor, tiled=True, to="invarying")

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxmuon.models.axes import MeshAxes
+from jaxmuon.models.layers.linear import Linear
 from jaxmuon.models.ops.projection import project
 from jaxmuon.models.weights import declare
 
@@ -31,17 +32,17 @@ class WeightFactory:
             self.normal(self.rngs.params(), shape, "float32"), **declare(initializer=self.normal, **declared)
         )
 
-    def linear(self, n_in: int, n_out: int) -> nnx.Linear:
+    def linear(self, n_in: int, n_out: int) -> Linear:
         """Whole on every device."""
         return self._linear(n_in, n_out, PartitionSpec())
 
     def column_parallel(
         self, n_in: int, n_out: int, *, bias: bool = False, muon_split: int | Sequence[int] | None = None
-    ) -> nnx.Linear:
+    ) -> Linear:
         """Each device computes some of the outputs."""
         return self._linear(n_in, n_out, PartitionSpec(None, self.axes.tensor), bias, muon_split)
 
-    def row_parallel(self, n_in: int, n_out: int) -> nnx.Linear:
+    def row_parallel(self, n_in: int, n_out: int) -> Linear:
         """Each device reads some of the inputs, and its result is one term of a sum."""
         return self._linear(n_in, n_out, PartitionSpec(self.axes.tensor))
 
@@ -52,8 +53,8 @@ class WeightFactory:
         sharding: PartitionSpec,
         bias: bool = False,
         muon_split: int | Sequence[int] | None = None,
-    ) -> nnx.Linear:
-        return nnx.Linear(
+    ) -> Linear:
+        return Linear(
             n_in,
             n_out,
             use_bias=bias,

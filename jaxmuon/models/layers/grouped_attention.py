@@ -7,12 +7,13 @@ from jaxtyping import Array
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
+from jaxmuon.models.layers.indexer import Indexer, mean_without_padding
+from jaxmuon.models.layers.mixer import MixerOutput
 from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope
 from jaxmuon.models.ops.attention.cached import cached_attention
 from jaxmuon.models.ops.attention.causal import Documents
-from jaxmuon.models.ops.attention.key_selection import Selected
+from jaxmuon.models.ops.attention.key_selection import TopKIndices
 from jaxmuon.models.ops.attention.sparse import masked_attention
 from jaxmuon.models.ops.recompute import NARROW, named
 
@@ -61,9 +62,9 @@ class GroupedAttention(ClippableAttention):
         self,
         x: Hidden,
         documents: Documents | None = None,
-        selected: Selected | None = None,
+        selected: TopKIndices | None = None,
         cache: LayerCache | None = None,
-    ) -> Attended:
+    ) -> MixerOutput:
         """Without an indexer, it reads the keys that an earlier layer `selected`, or else all."""
         whole = self.axes.all_gather(x)
         batch, seq, _ = whole.shape
@@ -89,7 +90,7 @@ class GroupedAttention(ClippableAttention):
             mixed, losses, peaks = masked_attention(queries, keys, values, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        return Attended(output, mean_without_padding(losses, documents), selected)
+        return MixerOutput(output, mean_without_padding(losses, documents), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         if self.q_norm:  # It would undo any scaling of the projection, and all heads share its gain.

@@ -1,7 +1,6 @@
 """The indexer of DeepSeek sparse attention (arXiv 2512.02556), which learns to choose the keys that a query reads."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +13,9 @@ from jaxmuon.models.layers.norm import layer_norm
 from jaxmuon.models.layers.rope import Rope
 from jaxmuon.models.ops.attention.causal import Documents
 from jaxmuon.models.ops.attention.index_scores import IndexerProjections
-from jaxmuon.models.ops.attention.key_selection import Losses, Selected, best_keys, select_keys
+from jaxmuon.models.ops.attention.key_selection import Losses, TopKIndices, best_keys, select_keys
 
 _NORM_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
-
-
-class Attended(NamedTuple):
-    """The result of any attention layer: its output, its own indexer's loss, and the keys read, unless all were."""
-
-    output: Hidden
-    indexer_loss: Float[Array, ""] | None
-    selected: Selected | None
 
 
 def mean_without_padding(losses: Losses | None, documents: Documents | None) -> Float[Array, ""] | None:
@@ -52,7 +43,7 @@ class Indexer(nnx.Module):
         query_input: Float[Array, "batch seq query_size"],
         documents: Documents | None,
         cache: LayerCache | None = None,
-    ) -> tuple[IndexerProjections, Selected | None]:
+    ) -> tuple[IndexerProjections, TopKIndices | None]:
         """The projections for this device's heads, and the selection. `query_input` covers the whole sequence."""
         x, query_input = jax.lax.stop_gradient((x, query_input))  # The indexer's loss trains the indexer alone.
         queries = self.wq_b(query_input).reshape(*query_input.shape[:2], -1, self.head_size)

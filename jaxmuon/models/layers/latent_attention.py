@@ -9,12 +9,13 @@ from jaxtyping import Array, Float
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.layers.clipped import ClippableAttention, PerHead
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.layers.indexer import Attended, Indexer, mean_without_padding
+from jaxmuon.models.layers.indexer import Indexer, mean_without_padding
+from jaxmuon.models.layers.mixer import MixerOutput
 from jaxmuon.models.layers.norm import RMSNorm
-from jaxmuon.models.layers.rope import Places, Rope
+from jaxmuon.models.layers.rope import Positions, Rope
 from jaxmuon.models.ops.attention.cached import cached_latent_attention
 from jaxmuon.models.ops.attention.causal import Documents, Heads
-from jaxmuon.models.ops.attention.key_selection import Selected
+from jaxmuon.models.ops.attention.key_selection import TopKIndices
 from jaxmuon.models.ops.attention.sparse import Latents, expand_latents, sparse_attention
 from jaxmuon.models.ops.recompute import NARROW, named
 
@@ -73,16 +74,16 @@ class LatentAttention(ClippableAttention):
         self,
         x: Hidden,
         documents: Documents | None = None,
-        selected: Selected | None = None,
+        selected: TopKIndices | None = None,
         cache: LayerCache | None = None,
-    ) -> Attended:
+    ) -> MixerOutput:
         """Without an indexer, it reads the keys that an earlier layer `selected`, or else all."""
         query_input = self.axes.all_gather(
             self.q_a_layernorm(named(NARROW, self.q_a_proj(x))) if self.query_rank else x
         )
         queries, latents = self._queries(query_input, cache or documents), self._latents(x, cache or documents)
         _, _, heads, query_size = queries.shape
-        up = self.kv_b_proj.kernel[...].reshape(self.key_value_rank, heads, -1)
+        up = self.kv_b_proj.weight().reshape(self.key_value_rank, heads, -1)
 
         index, selected = self.indexer(x, query_input, documents, cache) if self.indexer else (None, selected)
         scale = self.rope.logit_gain / math.sqrt(query_size)
@@ -98,7 +99,7 @@ class LatentAttention(ClippableAttention):
             mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        return Attended(output, mean_without_padding(losses, documents), selected)
+        return MixerOutput(output, mean_without_padding(losses, documents), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         """The rotary key serves all heads, so the rotary query takes the whole factor."""
@@ -112,13 +113,13 @@ class LatentAttention(ClippableAttention):
             "kv_b_proj/kernel": columns(plain, (jnp.ones_like(gamma), self.value_size)),
         }
 
-    def _queries(self, query_input: Float[Array, "batch seq query_size"], places: Places) -> Heads:
+    def _queries(self, query_input: Float[Array, "batch seq query_size"], places: Positions) -> Heads:
         flat = self.q_b_proj(query_input) if self.query_rank else self.q_proj(query_input)
         heads = flat.reshape(*flat.shape[:2], -1, self.nope_size + self.rope.size)
         plain, rotary = jnp.split(heads, [self.nope_size], axis=-1)
         return jnp.concatenate([plain, self.rope(rotary, places)], axis=-1)
 
-    def _latents(self, x: Hidden, places: Places) -> Latents:
+    def _latents(self, x: Hidden, places: Positions) -> Latents:
         latent, rotary = jnp.split(named(NARROW, self.kv_a_proj_with_mqa(x)), [self.key_value_rank], axis=-1)
         latent, rotary = self.axes.all_gather((self.kv_a_layernorm(latent), rotary))
         rotary_key = self.rope(rotary[:, :, None], places)[:, :, 0]

@@ -15,7 +15,7 @@ from jaxmuon.models.ops.attention.causal import Documents, Heads
 from jaxmuon.models.settings import Settings
 
 Pairs = Float[Array, "batch seq heads pairs"]
-Places = Documents | LayerCache | None
+Positions = Documents | LayerCache | None
 """What gives tokens their positions. With None, each row counts from 0."""
 _Mscale = Annotated[float, pydantic.Field(ge=0, le=1e9)]
 
@@ -82,7 +82,7 @@ class Rope:
     size: int
     interleaved: bool
 
-    def __call__(self, x: Heads, places: Places) -> Heads:
+    def __call__(self, x: Heads, places: Positions) -> Heads:
         if x.shape[-1] > self.size:
             front, rest = jnp.split(x, [self.size], axis=-1)
             return jnp.concatenate([self(front, places), rest], axis=-1)
@@ -101,7 +101,7 @@ class Rope:
         """Whether the frequencies depend on this length, so that no key of a shorter sequence is of use."""
         return self.config.rope_type == "dynamic" and seq > self.max_positions
 
-    def _turn(self, u: Pairs, v: Pairs, places: Places) -> tuple[Pairs, Pairs]:
+    def _turn(self, u: Pairs, v: Pairs, places: Positions) -> tuple[Pairs, Pairs]:
         seq = places.length if isinstance(places, LayerCache) else u.shape[1]
         positions = jnp.arange(seq) if places is None else places.positions
         angles = positions.astype(jnp.float32)[..., None, None] * self._frequencies(seq).astype(np.float32)

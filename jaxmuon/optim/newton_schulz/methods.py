@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxmuon.optim.base.arrays import MatrixBatch, is_complex
 from jaxmuon.optim.base.loops import map_in_chunks
 from jaxmuon.optim.newton_schulz.iteration import Iteration
+from jaxmuon.optim.newton_schulz.late_kernels import hopper_kernel, tpu_kernel
 from jaxmuon.optim.newton_schulz.settings import (
     Coefficients,
     NewtonSchulz,
@@ -18,7 +19,7 @@ from jaxmuon.optim.newton_schulz.settings import (
     preconditioning_of,
     step_coefficients,
 )
-from jaxmuon.optim.newton_schulz.symmetric import SymmetricProduct, hopper_kernel, tpu_kernel
+from jaxmuon.optim.newton_schulz.symmetric import SymmetricProduct
 
 
 @dataclasses.dataclass(frozen=True)

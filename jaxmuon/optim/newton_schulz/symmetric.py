@@ -74,15 +74,3 @@ def narrow_matmul(
     Casting the result of `matmul` would be the same, but XLA's GPU compiler would do it in a pass of its own.
     """
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
-
-
-def hopper_kernel(product: Product) -> Symmetric:
-    from jaxmuon.optim.newton_schulz import kernels  # Pallas takes a second to import.
-
-    return kernels.on_hopper(product)
-
-
-def tpu_kernel(product: Product) -> Symmetric:
-    from jaxmuon.optim.newton_schulz import kernels
-
-    return kernels.on_tpu(product)

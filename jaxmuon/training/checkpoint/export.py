@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from jaxmuon.data import ChatTemplate, load_tokenizer, refuse_url
+from jaxmuon.data import ChatTemplate, load_tokenizer
+from jaxmuon.io.paths import require_local
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import SHARD_BYTES, write_model
 from jaxmuon.models.weights import dtype_of, variables_by_path
 from jaxmuon.training.checkpoint.finding import chosen_step, held_checkpoint
-from jaxmuon.training.checkpoint.health import setback
-from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.monitoring.console import log, logging_to_console
+from jaxmuon.training.checkpoint.health import loss_spike_warning
+from jaxmuon.training.checkpoint.restore import CheckpointReader
+from jaxmuon.training.cluster.logger import log, logging_to_console
+from jaxmuon.training.config.files import trained_model
 from jaxmuon.training.run_folder import RunFolder, files_in
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -41,8 +43,8 @@ def export(
     """
     if dtype not in ("float32", "bfloat16"):
         raise ValueError(f"dtype is {dtype!r}, but must be 'float32' or 'bfloat16'.")
-    refuse_url("The run's folder", os.fspath(run))
-    refuse_url("The export's folder", os.fspath(out))
+    require_local("The run's folder", os.fspath(run))
+    require_local("The export's folder", os.fspath(out))
     path, step = chosen_step(os.fspath(run), step)
     folder, out = RunFolder(path), Path(os.path.expanduser(out))
     with held_checkpoint(folder, step) as saved:
@@ -52,14 +54,13 @@ def export(
     missing = "" if files_in(folder.tokenizer) else " It has no tokenizer, as the run's folder has none."
     with logging_to_console():
         log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
-        if warning := setback(saved.manifest.good_step, saved.step, saved.manifest.loss):
+        if warning := loss_spike_warning(saved.manifest.good_step, saved.step, saved.manifest.loss):
             log.warning(f"{warning} --step chooses it.")
 
 
-def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:
-    config = saved.manifest.stored_config()
+def _write(saved: CheckpointReader, folder: RunFolder, out: Path, dtype: str, refuse_ruined: bool) -> None:
     kept = folder.kept_files(folder.tokenizer) | folder.kept_files(folder.model_files)
-    model = _with_end_token(config.model.as_trained(config.data.seq_len, config.loss), folder)
+    model = _with_end_token(trained_model(saved.manifest.config), folder)
     variables = variables_by_path(abstract_model(model))
     if changed := variables.keys() ^ saved.manifest.places.keys():
         raise ValueError(
@@ -67,8 +68,8 @@ def _write(saved: SavedStep, folder: RunFolder, out: Path, dtype: str, refuse_ru
         )
     dtypes = {path: dtype_of(variable, dtype) for path, variable in variables.items()}
     params = {path for path, variable in variables.items() if isinstance(variable, nnx.Param)}
-    weights = _unless_ruined(saved, params) if refuse_ruined else saved.weights()
-    if config.data.format == "chat":
+    weights = _unless_non_finite(saved, params) if refuse_ruined else saved.weights()
+    if saved.manifest.config["data"].get("format") == "chat":
         kept |= _stopping_after_a_turn(model, kept.get(_GENERATION_CONFIG), folder)
     write_model(model, weights, dtypes, dtype, out, SHARD_BYTES, kept)
 
@@ -93,7 +94,7 @@ def _stopping_after_a_turn(model: ModelConfig, kept: bytes | None, folder: RunFo
     return {_GENERATION_CONFIG: content.encode()} if missing else {}
 
 
-def _unless_ruined(saved: SavedStep, params: set[str]) -> Iterator[tuple[str, np.ndarray]]:
+def _unless_non_finite(saved: CheckpointReader, params: set[str]) -> Iterator[tuple[str, np.ndarray]]:
     """Looks at the weights too, since the manifests of version 1 do not say. Damage is named first."""
     refusal = ValueError(
         f"{saved.path} may be ruined, as a loss, a gradient or a weight was not finite. Choose a checkpoint with "

@@ -4,18 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxmuon.data import refuse_url
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.io.paths import require_local
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.storage import holding, saved_steps
-from jaxmuon.training.config.saved import is_saved_config, run_and_step
-from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.run_folder import RunFolder, is_saved_config, run_and_step
 
 _ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
 
 
 def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]:
     """The run that a command's MODEL names, with the step that it or `--step` names. None is a Hugging Face model."""
-    refuse_url("MODEL", name)
+    require_local("MODEL", name)
     path, step = chosen_step(name, step)
     if (folder := RunFolder(path)).checkpoints.is_dir() or is_saved_config(folder.config):
         return folder, step
@@ -33,10 +32,10 @@ def chosen_step(name: str, step: int | None) -> tuple[Path, int | None]:
 
 
 @contextlib.contextmanager
-def held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[SavedStep]:
+def held_checkpoint(folder: RunFolder, step: int | None) -> Iterator[CheckpointReader]:
     """By default the latest. The run does not drop it meanwhile."""
     with held_path(folder, step) as path:
-        yield SavedStep(path)
+        yield CheckpointReader(path)
 
 
 @contextlib.contextmanager

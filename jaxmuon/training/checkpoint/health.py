@@ -26,7 +26,7 @@ def latest_good(before: GoodStep | None, step: int, loss: float) -> GoodStep | N
     return GoodStep(step, min(loss, lowest)) if loss < lowest + MOST_RISE else before
 
 
-def setback(good: GoodStep | None, step: int, loss: float | None) -> str:
+def loss_spike_warning(good: GoodStep | None, step: int, loss: float | None) -> str:
     """A warning, if this step has been judged, and not found good."""
     if loss is None or good is None or good.step == step:
         return ""
@@ -48,7 +48,7 @@ def diverged(when: str) -> FloatingPointError:
     )
 
 
-def ruined(step: int) -> FloatingPointError:
+def non_finite(step: int) -> FloatingPointError:
     return diverged(f"at step {step}, so checkpoint {step} may be ruined")
 
 

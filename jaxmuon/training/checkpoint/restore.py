@@ -9,31 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
-from jaxmuon.optim import map_with_path
 from jaxmuon.training.checkpoint.checksums import MODULUS, checksums, host_checksum, slot_checksums
-from jaxmuon.training.checkpoint.failures import one_line, without_orbax_logs
-from jaxmuon.training.checkpoint.manifest import NEW_FOLDER, damaged, read_manifest
-from jaxmuon.training.checkpoint.storage import wait_for_all_processes
-from jaxmuon.training.state import MODEL_PARTS, TrainState, from_parts, to_parts
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.checkpoint.manifest import damaged, read_manifest
+from jaxmuon.training.checkpoint.storage import in_one_line, wait_for_all_processes
+from jaxmuon.training.migrate import V1_COUNT, V1_PARTS
+from jaxmuon.training.run_folder import NEW_FOLDER
+from jaxmuon.training.state import MODEL_PARTS, StateSpec, TrainState, from_parts, to_parts
 from pipeline import Place
 from pipeline.checkpoint.parts import UNSTACKED, Parts, Slot, leading_axes, members_of, slot_of
 from pipeline.checkpoint.paths import check_path, storage_path
 from pipeline.checkpoint.shards import Slices, assemble
 from pipeline.checkpoint.stored_stack import StoredStack
 
-# Version 1 has these parts under other names, and its one unstacked leaf in the manifest alone.
-_V1_NAMES = {"model_state": "expert_biases", "optimizer/muon/mu": "mu", "optimizer/muon/nu": "nu"}
-_V1_COUNT = "optimizer/muon/count"
 _NO_FAULT_OF_THE_FILES = re.compile("Permission denied|Too many open files|Out of memory|Unable to allocate")
 
 
-class SavedStep:
+class CheckpointReader:
     """One finished checkpoint. Reading it changes nothing, so a live run's may be read too."""
 
     def __init__(self, path: Path) -> None:
@@ -46,9 +41,9 @@ class SavedStep:
         self._is_v1 = self.manifest.format_version == 1
         self._stored: Parts = dict(metadata.metadata or {})
         if self._is_v1:
-            current = {old: new for new, old in _V1_NAMES.items()}
+            current = {old: new for new, old in V1_PARTS.items()}
             self._stored = {current.get(part, part): stacks for part, stacks in self._stored.items()}
-            self._stored[UNSTACKED] = {_V1_COUNT: jax.ShapeDtypeStruct((), np.int32)}
+            self._stored[UNSTACKED] = {V1_COUNT: jax.ShapeDtypeStruct((), np.int32)}
         elif _names(self._stored) != _names(self.manifest.checksums or {}):
             check_path(self.path)
             raise damaged(self.path, "It does not have the arrays that its manifest lists.")
@@ -71,12 +66,12 @@ class SavedStep:
                     del weight  # Before the next is read.
                 self._check(part, stack, checksum)
 
-    def check_matches(self, trainer: Trainer, is_own: bool = True) -> None:
+    def check_matches(self, spec: StateSpec, is_own: bool = True) -> None:
         """A model's or an optimizer's code may have changed though the config has not."""
         advice = NEW_FOLDER if is_own else "or to take the weights alone, export that run and set model.pretrained."
-        always_trained = self.manifest.moments_since.keys() & trainer.moments_since.keys()
+        always_trained = self.manifest.moments_since.keys() & spec.moments_since.keys()
         stored = _variable_types(self._stored, self._places, always_trained)
-        wanted = _variable_types(to_parts(trainer.abstract_state), trainer.pipe.places, always_trained)
+        wanted = _variable_types(to_parts(spec.abstract), spec.places, always_trained)
         self._check_rules(stored, wanted, always_trained)
         for name in stored | wanted:
             if (before := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
@@ -98,18 +93,19 @@ class SavedStep:
                 f"before, set 'optimizer.rules={json.dumps(kept)}'."
             )
 
-    def restore(self, trainer: Trainer) -> TrainState:
-        """The state in the trainer's layout. A weight that was frozen starts as under a fresh optimizer."""
-        parts = self._restore_parts(to_parts(trainer.abstract_state), members_of(trainer.pipe.places))
-        return _fresh_except(self.manifest.moments_since, from_parts(parts, trainer.abstract_state), trainer)
+    def restore(self, spec: StateSpec) -> TrainState:
+        """The state in the layout of `spec`. The moments of a weight that was frozen mean nothing."""
+        parts = self._restore_parts(to_parts(spec.abstract), members_of(spec.places))
+        return from_parts(parts, spec.abstract)
 
-    def restore_model(self, trainer: Trainer) -> TrainState:
+    def restore_model(self, spec: StateSpec) -> TrainState:
         """The same with no optimizer state, none of which is read."""
-        wanted = to_parts(abstract := trainer.abstract_state._replace(optimizer=None))
+        abstract = spec.abstract._replace(optimizer=None)
+        wanted = to_parts(abstract)
         stored = {part: stacks for part, stacks in self._stored.items() if part in MODEL_PARTS}
-        if _variable_types(stored, self._places, ()) != _variable_types(wanted, trainer.pipe.places, ()):
+        if _variable_types(stored, self._places, ()) != _variable_types(wanted, spec.places, ()):
             raise ValueError(f"The model's variables are not those in {self.path}. Undo the change to its code.")
-        return from_parts(self._restore_parts(wanted, members_of(trainer.pipe.places)), abstract)
+        return from_parts(self._restore_parts(wanted, members_of(spec.places)), abstract)
 
     def _restore_parts(self, wanted: Parts, members: Mapping[str, Mapping[str, Place]]) -> Parts:
         def is_same(part: str, stack: str) -> bool:
@@ -198,7 +194,7 @@ class SavedStep:
         return list(np.ndindex(self._stored[part][stack].shape[: _leading_axes(self._members[stack])]))
 
     def _open(self, part: str, stack: str) -> StoredStack:
-        name = _V1_NAMES.get(part, part) if self._is_v1 else part
+        name = V1_PARTS.get(part, part) if self._is_v1 else part
         with self._reading():
             return StoredStack(self.path, name, stack, _leading_axes(self._members[stack]))
 
@@ -211,11 +207,11 @@ class SavedStep:
         return self._load_v1(abstract) if self._is_v1 else self._read(abstract)
 
     def _load_v1(self, abstract: Parts) -> Parts:
-        stored = self._read({_V1_NAMES.get(part, part): x for part, x in abstract.items() if part != UNSTACKED})
-        parts = {part: stored[_V1_NAMES.get(part, part)] for part in abstract if part != UNSTACKED}
+        stored = self._read({V1_PARTS.get(part, part): x for part, x in abstract.items() if part != UNSTACKED})
+        parts = {part: stored[V1_PARTS.get(part, part)] for part in abstract if part != UNSTACKED}
         if UNSTACKED in abstract:
-            sharding = abstract[UNSTACKED][_V1_COUNT].sharding
-            parts[UNSTACKED] = {_V1_COUNT: jax.device_put(np.int32(self.manifest.updates), sharding)}
+            sharding = abstract[UNSTACKED][V1_COUNT].sharding
+            parts[UNSTACKED] = {V1_COUNT: jax.device_put(np.int32(self.manifest.updates), sharding)}
         return parts
 
     def _read(self, abstract: Parts) -> Parts:
@@ -230,13 +226,12 @@ class SavedStep:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with without_orbax_logs():
-                yield
+            yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             check_path(self.path)
             if _NO_FAULT_OF_THE_FILES.search(str(error)):
-                raise OSError(f"{self.path} could not be read, and may well be whole. {one_line(error)}") from None
-            raise damaged(self.path, one_line(error)) from None
+                raise OSError(f"{self.path} could not be read, and may well be whole. {in_one_line(error)}") from error
+            raise damaged(self.path, in_one_line(error)) from error
 
 
 def _rule_with(second_moment: str | None, weight: str | None) -> str:
@@ -262,23 +257,3 @@ def _variable_types(parts: Parts, places: Mapping[str, Place], trained: Collecti
                 stack = stacks[place.stack]
                 types[f"{path} in {part}"] = f"{stack.dtype}{list(stack.shape[leading_axes(place) :])}"
     return types
-
-
-def _fresh_except(trained: Collection[str], state: TrainState, trainer: Trainer) -> TrainState:
-    """Starts the optimizer's state afresh in every slot, padding too, but those of the `trained` weights."""
-    is_trained = trainer.pipe.stack_options(
-        map_with_path(lambda path, _: path in trained, trainer.model.abstract_params)
-    )
-    if all(slots.all() for slots in is_trained.values()):
-        return state
-
-    def fill(state: TrainState) -> TrainState:
-        parts, fresh = to_parts(state), to_parts(trainer.start(state.params, state.model_state))
-        for part in parts.keys() - {*MODEL_PARTS, UNSTACKED}:
-            for stack, stored in parts[part].items():
-                mask = np.expand_dims(is_trained[stack], tuple(range(is_trained[stack].ndim, stored.ndim)))
-                parts[part][stack] = jnp.where(mask, stored, fresh[part][stack])
-        return from_parts(parts, state)
-
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, trainer.abstract_state)
-    return jax.jit(fill, donate_argnums=0, out_shardings=shardings)(state)

@@ -1,6 +1,8 @@
 """Writes the stacks as they are held, with Orbax."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,30 +14,38 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
-from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
 from jaxmuon.training.checkpoint.health import GoodStep
-from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, KernelChoice, Manifest, Origin
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, Lineage, Manifest
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.cluster.mesh import is_main_process
-from jaxmuon.training.state import TrainState, to_parts
-from jaxmuon.training.step.optimizer import update_count
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.state import KernelChoice, StateSpec, TrainState, to_parts, update_count
 from pipeline.checkpoint.paths import storage_path
 from pipeline.checkpoint.stored_stack import chunks_by_weight
 
+_SECONDS_TO_SETTLE = 30
 
-class Saver:
-    """Writes checkpoints in the background, and drops old ones once a new one is whole."""
+
+class CheckpointWriter:
+    """Writes checkpoints in the background, and drops all but the latest `keep` once a new one is whole.
+
+    Each gets the run's `settings`, as JSON.
+    """
 
     def __init__(
         self,
         folder: Path,
-        trainer: Trainer,
-        origin: Origin | None = None,
+        spec: StateSpec,
+        settings: dict[str, Any],
+        keep: int,
+        origin: Lineage | None = None,
         milestones: Sequence[int] = (),
         kernels: KernelChoice | None = None,
     ) -> None:
-        self._folder, self._trainer, self._milestones = folder, trainer, {*milestones}
+        self._folder = folder
+        self._spec = spec
+        self._settings = settings
+        self._keep = keep
+        self._milestones = set(milestones)
         self._origin = origin._asdict() if origin and origin.checkpoint else None
         self._kernels = kernels._asdict() if kernels else None
         self._pending: Future[None] | None = None
@@ -46,13 +56,11 @@ class Saver:
         storage.wait_for_all_processes("cleared")
         self._checkpointer = ocp.training.Checkpointer(
             str(storage_path(folder)),
-            context=_context(folder, trainer),
+            context=_context(folder, spec),
             # We drop old checkpoints ourselves. Orbax allows five minutes for it, and deletes in any order.
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),  # pyright: ignore[reportArgumentType]
             lightweight_initialize=True,
         )
-        self._quiet = contextlib.ExitStack()
-        self._quiet.enter_context(without_orbax_logs())
 
     def save(
         self,
@@ -69,14 +77,14 @@ class Saver:
         self.wait()
         if is_milestone:
             self._milestones.add(step)
-        trainer, parts = self._trainer, to_parts(state)
+        parts = to_parts(state)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            config=trainer.config.model_dump(mode="json"),
+            config=self._settings,
             data=data,
-            places={path: place._asdict() for path, place in trainer.pipe.places.items()},
+            places={path: place._asdict() for path, place in self._spec.places.items()},
             updates=int(update_count(state.optimizer)),
-            moments_since=trainer.moments_since,
+            moments_since=self._spec.moments_since,
             checksums=checksums(parts),
             ruined=ruined,
             loss=None if ruined else loss,
@@ -107,7 +115,7 @@ class Saver:
             self.wait()
         finally:
             self._background.shutdown(wait=False)
-            with self._quiet, contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
+            with contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
                 self._checkpointer.close()
             if is_main_process():
                 with contextlib.suppress(OSError):  # A failed save's files may be what fills the disk.
@@ -124,31 +132,39 @@ class Saver:
 
     def _take_up(self, step: int, manifest: Manifest) -> None:
         try:
-            SavedStep(self._folder / str(step))
+            CheckpointReader(self._folder / str(step))
         except OSError:  # Orbax can finish a save that has lost its arrays.
             storage.uncommit(self._folder, step)
             raise OSError("What was written does not open.") from None
         storage.marker(self._folder, step).unlink()
         if not manifest.ruined:
             spare = [*manifest.milestones, good.step] if (good := manifest.good_step) else manifest.milestones
-            storage.drop_all_but_latest(self._folder, self._trainer.config.checkpoint.keep, spare)
+            storage.drop_all_but_latest(self._folder, self._keep, spare)
 
     @contextlib.contextmanager
     def _saving(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            wait_for_orbax_threads()
+            _wait_for_orbax_threads()
             raise OSError(
                 f"Saving step {step} in {self._folder} failed. Earlier checkpoints are whole, and the same command "
-                f"resumes from the latest. {one_line(error)}"
-            ) from None
+                f"resumes from the latest. {storage.in_one_line(error)}"
+            ) from error
 
 
-def _context(folder: Path, trainer: Trainer) -> ocp.Context:
+def _wait_for_orbax_threads() -> None:
+    """When one of a save's threads fails, Orbax leaves the others writing, and clean-up would race with them."""
+    deadline = time.monotonic() + _SECONDS_TO_SETTLE
+    for thread in threading.enumerate():
+        if thread.is_alive() and type(thread).__module__.startswith("orbax."):
+            threading.Thread.join(thread, max(deadline - time.monotonic(), 0))  # Its own would raise its error.
+
+
+def _context(folder: Path, spec: StateSpec) -> ocp.Context:
     context: Any = ocp.Context()
     context.asynchronous.timeout_secs = storage.TIMEOUT_SECONDS
-    context.array.saving.scoped_storage_options_creator = chunks_by_weight(trainer.pipe.places)
+    context.array.saving.scoped_storage_options_creator = chunks_by_weight(spec.places)
     is_mount = is_main_process() and storage.is_fuse_mount(folder)
     if multihost_utils.broadcast_one_to_all(is_mount) if jax.process_count() > 1 else is_mount:
         context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE  # Written in place, with nothing to rename.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orbax.checkpoint import multihost
 
-from jaxmuon.training.config.saved import METADATA_NAME
+from jaxmuon.training.run_folder import METADATA_NAME
 
 TIMEOUT_SECONDS = 7 * 24 * 3600
 """In place of Orbax's 20 minutes. Slow storage is no reason to end a run, and JAX notices a process that dies."""
@@ -97,3 +97,8 @@ def is_fuse_mount(folder: Path) -> bool:
 def wait_for_all_processes(name: str) -> None:
     """Unlike a collective, it uses no device, so any thread may call it, and the wait may be long."""
     multihost.get_barrier_sync_fn()(key=f"jaxmuon:{name}", timeout_ms=1000 * TIMEOUT_SECONDS)
+
+
+def in_one_line(error: Exception) -> str:
+    """So that the last line of a failure has both the path and the cause."""
+    return " ".join(str(error).split())

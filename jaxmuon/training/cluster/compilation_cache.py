@@ -15,9 +15,9 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxmuon.training.cluster.cache_repair import repairing
-from jaxmuon.training.cluster.sync import check_same, failing_together
-from jaxmuon.training.monitoring.console import log
+from jaxmuon.training.cluster.cache_repair import settle_undated_entries
+from jaxmuon.training.cluster.logger import log
+from jaxmuon.training.cluster.sync import check_same, raise_on_all_hosts
 
 MAX_BYTES = 4 * 2**30
 
@@ -32,7 +32,7 @@ def caching_programs() -> contextlib.AbstractContextManager[None]:
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
         return contextlib.nullcontext()
     try:
-        with failing_together():
+        with raise_on_all_hosts():
             folder = _private_folder()
         _check_same_entries(folder)
     except (ValueError, OSError) as error:
@@ -67,16 +67,12 @@ def _check_same_entries(folder: Path) -> None:
     check_same({f"The digest of {folder}": digest}, "Every host must see the same folder.")
 
 
-@contextlib.contextmanager
-def _caching_in(folder: Path) -> Iterator[None]:
+def _caching_in(folder: Path) -> contextlib.AbstractContextManager[None]:
     """With a limit on its size, JAX also locks the folder, so that runs may share it."""
     own_limit = jax.config.values["jax_compilation_cache_max_size"]
     limit = MAX_BYTES if own_limit == -1 else own_limit
-    with (
-        _configured(jax_compilation_cache_dir=str(folder), jax_compilation_cache_max_size=limit),
-        repairing(folder),
-    ):
-        yield
+    settle_undated_entries(folder)
+    return _configured(jax_compilation_cache_dir=str(folder), jax_compilation_cache_max_size=limit)
 
 
 @contextlib.contextmanager

@@ -3,9 +3,7 @@
 import contextlib
 import glob
 import importlib.metadata
-import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -29,17 +27,15 @@ def start_devices(simulated: int) -> list[Any]:
     if max(jax.config.values["jax_num_cpu_devices"], 1) < simulated:
         with contextlib.suppress(RuntimeError):  # JAX has started already, as it may have in a notebook.
             jax.config.update("jax_num_cpu_devices", simulated)
-    with _plugin_errors() as errors:
-        try:
-            devices = jax.devices()
-        except (RuntimeError, AssertionError) as error:  # JAX asserts if it is told to use a GPU and there is none.
-            cause = _one_line(errors[0] if errors else error) or "There are none of the kind that JAX_PLATFORMS names"
-            raise ValueError(f"The devices failed to start: {cause}. {_ASK_FOR_CPU}") from None
-    if devices[0].platform == "cpu" and _wants_gpu() and (errors or _has_cuda_plugin()):
-        cause = f": {_one_line(errors[0])}" if errors else ""
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it is told to use a GPU and there is none.
+        cause = " ".join(str(error).split()).rstrip(".") or "There are none of the kind that JAX_PLATFORMS names"
+        raise ValueError(f"The devices failed to start: {cause}. {_ASK_FOR_CPU}") from None
+    if devices[0].platform == "cpu" and _wants_gpu() and _has_cuda_plugin():
         raise ValueError(
-            f"This machine has an NVIDIA GPU, but JAX failed to start it{cause}. The cuda extra needs driver 580 or "
-            f"later, and the cuda12 extra 525. {_ASK_FOR_CPU}"
+            "This machine has an NVIDIA GPU, but JAX failed to start it, and has logged why. The cuda extra needs "
+            f"driver 580 or later, and the cuda12 extra 525. {_ASK_FOR_CPU}"
         )
     return devices
 
@@ -78,28 +74,3 @@ def _wants_gpu() -> bool:
 
 def _has_cuda_plugin() -> bool:
     return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
-
-
-@contextlib.contextmanager
-def _plugin_errors() -> Iterator[list[BaseException]]:
-    """Collects the exceptions that JAX logs, in place of printing their tracebacks and the warnings that follow."""
-    errors = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.exc_info and record.exc_info[1]:
-                errors.append(record.exc_info[1])
-            elif is_unhandled and not errors and logging.lastResort:
-                logging.lastResort.handle(record)
-
-    logger = logging.getLogger("jax")
-    is_unhandled = not logger.hasHandlers()
-    logger.addHandler(collector := Collector(logging.WARNING))
-    try:
-        yield errors
-    finally:
-        logger.removeHandler(collector)
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()).rstrip(".")

@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from jaxmuon.training.cluster.devices import visible_gpus
 from jaxmuon.training.cluster.mesh import devices_for
 from jaxmuon.training.cluster.sync import main_process_first
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.config.settings import LayoutSettings
 
-Join = Callable[[Config], int | None]
-"""Connects the processes, by the config's mesh. Returns their number, if that is known before JAX starts."""
+Join = Callable[[LayoutSettings], int | None]
+"""Connects the processes, by the mesh that is asked for. Returns their number, if that is known before JAX starts."""
+
+Loaded = TypeVar("Loaded")
 
 _SECONDS_OF_SILENCE = 60  # Before a process counts as dead. Its heartbeat has a thread of its own, outside Python.
 
@@ -27,26 +29,26 @@ class _Task(NamedTuple):
 
 
 def load_together(
-    load: Callable[[], Config], outline: Callable[[], Config], join: Join | None
-) -> tuple[Config, int | None]:
+    load: Callable[[], Loaded], outline: Callable[[], LayoutSettings], join: Join | None
+) -> tuple[Loaded, int | None]:
     """The config, and the number of processes if that is known. Without `join` there is one.
 
     Loading may ask the hub, which limits requests. So they join by the config's outline, and the main one loads first.
     """
     if join is None:
         return load(), 1
-    config = outline()
-    processes = join(config)
-    devices_for(config, processes)
+    asked = outline()
+    processes = join(asked)
+    devices_for(asked, processes)
     with main_process_first():
         config = load()
     return config, processes
 
 
-def join_cluster(config: Config) -> int | None:
+def join_cluster(asked: LayoutSettings) -> int | None:
     """Connects to the processes that a cluster started. Returns their number, if its environment gives that."""
     task = _cluster_task()
-    gpus = _gpus_of_task(task, _devices_each(config, task.processes)) if task else None
+    gpus = _gpus_of_task(task, _devices_each(asked, task.processes)) if task else None
     try:
         _initialize(gpus)
     except ValueError as error:
@@ -57,7 +59,7 @@ def join_cluster(config: Config) -> int | None:
     return task.processes if task else None
 
 
-def join_by_hand(config: Config, coordinator: str | None, processes: int | None, process_id: int | None) -> int:
+def join_by_hand(asked: LayoutSettings, coordinator: str | None, processes: int | None, process_id: int | None) -> int:
     """Connects to the processes that were given the same `coordinator`, and returns their number."""
     if coordinator is None or processes is None or process_id is None:
         raise ValueError("--coordinator, --processes and --process-id go together. Give all three, or --distributed.")
@@ -69,7 +71,7 @@ def join_by_hand(config: Config, coordinator: str | None, processes: int | None,
         )
     is_one_host = coordinator.startswith(("127.", "localhost:"))
     _initialize(
-        _gpus_by_hand(process_id, processes, _devices_each(config, processes), is_one_host),
+        _gpus_by_hand(process_id, processes, _devices_each(asked, processes), is_one_host),
         coordinator_address=coordinator,
         num_processes=processes,
         process_id=process_id,
@@ -93,9 +95,9 @@ def _gpus_to_share() -> int:
     return 0 if is_chosen else visible_gpus()
 
 
-def _devices_each(config: Config, processes: int) -> int | None:
+def _devices_each(asked: LayoutSettings, processes: int) -> int | None:
     """The devices that the mesh needs of each process, if it says."""
-    mesh = config.mesh
+    mesh = asked.mesh
     if mesh.stage == "auto" or mesh.data == "auto":
         return None
     each, spare = divmod(mesh.stage * mesh.data * mesh.tensor, processes)

@@ -12,84 +12,51 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxtyping import Int, PyTree
 
 from jaxmuon.training.cluster.devices import MAX_CPU_DEVICES, start_devices
-from jaxmuon.training.config.files import validated
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.cluster.layout import AXES, AXIS_NAMES, Layout, resolve_layout
+from jaxmuon.training.config.settings import LayoutSettings
 
-AXES = ("stage", "data", "expert", "tensor")
-BATCH_AXES = ("data", "expert")
-_AUTO_STAGES = 2
 _AUTO = (AxisType.Auto,) * len(AXES)
 
 
-def abstract_mesh(config: Config) -> AbstractMesh:
-    """The mesh that a config asks for, and with `mesh.data=auto` the smallest that it allows.
-
-    `mesh.expert` takes the tensor axis, and the rest from the data axis.
-    """
-    stages, replicas, tensor = config.mesh.stage, config.mesh.replicas, config.mesh.tensor
-    if stages == "auto":
-        stages = max(min(_AUTO_STAGES, config.blocks // config.pipeline.chunks_per_stage), 1)
-    expert = max(config.mesh.expert // tensor, 1)
-    return AbstractMesh((stages, replicas // expert, expert, tensor), AXES, _AUTO)
+def abstract_mesh(layout: Layout) -> AbstractMesh:
+    return AbstractMesh(layout.shape, AXIS_NAMES, _AUTO)
 
 
-def for_devices(config: Config, count: int) -> Config:
-    """The config with each `auto` of its mesh resolved for `count` devices. Only `mesh.data=auto` takes them all."""
-    mesh, stages = config.mesh, abstract_mesh(config).shape["stage"]
-    if mesh.data != "auto":
-        is_too_many = mesh.stage == "auto" and stages * mesh.data * mesh.tensor > count
-        return _with_mesh(config, 1 if is_too_many else stages, mesh.data)
-    if mesh.stage != "auto":
-        return _filling(config, stages, count)
-    try:
-        return _filling(config, stages, count)
-    except ValueError:
-        return _filling(config, 1, count)
+def one_device_mesh() -> Mesh:
+    """Of this process's first."""
+    return Mesh(np.reshape(jax.local_devices()[:1], Layout().shape), AXIS_NAMES, _AUTO)
 
 
-def _filling(config: Config, stages: int, count: int) -> Config:
-    replicas, spare = divmod(count, stages * config.mesh.tensor)
-    if spare or not replicas:
-        raise ValueError(
-            f"mesh.data is auto, but {count} devices do not divide into replicas of mesh.stage = {stages} times "
-            f"mesh.tensor = {config.mesh.tensor}. Set those two to multiply to a divisor of {count}."
-        )
-    try:
-        return _with_mesh(config, stages, replicas)
-    except ValueError as error:
-        raise ValueError(f"On {count} devices mesh.data=auto is {replicas}, and then {error}") from None
-
-
-def _with_mesh(config: Config, stages: int, replicas: int) -> Config:
-    return validated(Config, dict(config) | {"mesh": dict(config.mesh) | {"stage": stages, "data": replicas}})
-
-
-def devices_for(config: Config, processes: int | None = 1) -> list[Any]:
+def devices_for(asked: LayoutSettings, processes: int | None = 1) -> list[Any]:
     """Starts JAX. On a machine with only a CPU it makes the devices, a share for each of the `processes` if known."""
     if processes is None:
         return start_devices(1)
-    wanted = abstract_mesh(config).size
-    if config.mesh.data == "auto":
+    wanted = Layout.smallest(asked).devices
+    if asked.mesh.data == "auto":
         wanted = math.lcm(wanted, processes)
     return start_devices(math.ceil(wanted / processes))
 
 
-def build_mesh(config: Config, processes: int | None = 1) -> Mesh:
+def build_mesh(asked: LayoutSettings, processes: int | None = 1) -> tuple[Layout, Mesh]:
     """Lays the devices out on `AXES`. It may have to make them, so call it before JAX is used."""
-    devices = devices_for(config, processes)
-    config = for_devices(config, len(devices))
-    shape = abstract_mesh(config).axis_sizes
+    devices = devices_for(asked, processes)
+    layout = resolve_layout(asked, len(devices))
+    return layout, mesh_for(layout, devices)
+
+
+def mesh_for(layout: Layout, devices: list[Any]) -> Mesh:
+    is_too_few = len(devices) < layout.devices
     # Every process must take part in every step, so together they use all their devices.
-    if len(devices) < (count := math.prod(shape)) or (jax.process_count() > 1 and len(devices) > count):
-        own = math.ceil(count / jax.process_count())
-        can_simulate = devices[0].platform == "cpu" and len(devices) < count and own <= MAX_CPU_DEVICES
+    if is_too_few or (jax.process_count() > 1 and len(devices) > layout.devices):
+        own = math.ceil(layout.devices / jax.process_count())
+        can_simulate = devices[0].platform == "cpu" and is_too_few and own <= MAX_CPU_DEVICES
         advice = f" Or set JAX_NUM_CPU_DEVICES={own} before JAX is first used." if can_simulate else ""
         raise ValueError(
-            f"mesh.stage = {shape[0]}, mesh.data = {config.mesh.data} and mesh.tensor = {shape[-1]} make {count} "
-            f"devices, but there are {len(devices)} ({devices[0].platform}). Set them to multiply to {len(devices)}."
-            f"{advice}"
+            f"mesh.stage = {layout.stage}, mesh.data = {layout.data} and mesh.tensor = {layout.tensor} make "
+            f"{layout.devices} devices, but there are {len(devices)} ({devices[0].platform}). Set them to multiply to "
+            f"{len(devices)}.{advice}"
         )
-    return Mesh(arrange_devices(shape, devices), AXES, _AUTO)
+    return Mesh(arrange_devices(layout.shape, devices), AXIS_NAMES, _AUTO)
 
 
 def arrange_devices(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
@@ -113,15 +80,19 @@ def arrange_devices(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarra
 
 def _across_slices(shape: tuple[int, ...], slices: int) -> tuple[int, ...]:
     """The network between slices is slow. Stages cross it first, as they pass only activations, and then replicas."""
-    stages, replicas, expert, tensor = shape
-    by_stage = math.gcd(stages, slices)
-    if replicas % (slices // by_stage):
+    across = []
+    left = slices
+    for axis, size in zip(AXES, shape, strict=True):
+        across.append(math.gcd(size, left) if axis.may_cross_slices else 1)
+        left //= across[-1]
+    if left > 1:
+        layer_parts = math.prod(size for axis, size in zip(AXES, shape, strict=True) if not axis.may_cross_slices)
         raise ValueError(
             f"There are {slices} TPU slices of {math.prod(shape) // slices} devices, and only stages and replicas may "
-            f"cross them, but a layer is split among {expert * tensor}. Set mesh.tensor and mesh.expert to divisors "
+            f"cross them, but a layer is split among {layer_parts}. Set mesh.tensor and mesh.expert to divisors "
             f"of {math.prod(shape) // slices}."
         )
-    return by_stage, slices // by_stage, 1, 1
+    return tuple(across)
 
 
 def linked_neighbours(mesh: Mesh | AbstractMesh) -> int:

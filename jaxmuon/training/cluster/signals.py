@@ -11,29 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmuon.training.monitoring.console import StepCallback
-
-
-class GuardedCallback:
-    """Calls `on_step` until it raises, and keeps that `error` for when the step has been saved."""
-
-    def __init__(self, on_step: StepCallback | None) -> None:
-        self._on_step = on_step
-        self.error: Exception | None = None
-
-    def __call__(self, metrics: dict[str, float]) -> None:
-        if self._on_step and not self.error:
-            try:
-                self._on_step(dict(metrics))
-            except Exception as error:
-                self.error = error
-
 
 @contextlib.contextmanager
-def deferred_signals(callback: GuardedCallback) -> Iterator[Callable[[], int]]:
+def deferred_signals(has_failed: Callable[[], bool]) -> Iterator[Callable[[], int]]:
     """Yields a function for all processes to call together. It gives the signal that any of them has had, or 0.
 
-    An error in the `callback` counts as SIGABRT.
+    That something `has_failed` counts as SIGABRT.
 
     Processes agree through their devices, where that waits behind the step that is running. So as not to wait for it,
     a call starts one agreement and returns the result of the one before.
@@ -48,7 +31,7 @@ def deferred_signals(callback: GuardedCallback) -> Iterator[Callable[[], int]]:
 
     def agreed() -> int:
         nonlocal agreement
-        number = signal.SIGABRT if callback.error else received[-1]
+        number = signal.SIGABRT if has_failed() else received[-1]
         if jax.process_count() == 1:
             return number
         own = np.full(jax.local_device_count(), number, np.int32)

@@ -23,7 +23,6 @@ from jaxtyping import Shaped
 from jaxmuon.io.hub import remembering_commits
 from jaxmuon.models.family import is_from_model_code
 from jaxmuon.training.cluster.mesh import is_main_process
-from jaxmuon.training.config.settings import Config
 
 _SECONDS_TO_APPEAR = 10  # gcsfuse remembers for 5 s that a name was missing.
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -34,11 +33,12 @@ class SharedError(ValueError):
     """Every process raises it at the same point, so they can all exit in good order."""
 
 
-def check_same_settings(config: Config) -> None:
+def check_same_settings(settings: Mapping[str, Any]) -> None:
     """Only `data.path` may differ, as each host may have a copy. The tokens themselves are compared later."""
     facts = {f"The version of {name}": importlib.metadata.version(name) for name in ("jaxmuon", "jax")}
-    for name, value in config.model_dump(mode="json", exclude={"data": {"path"}}).items():
+    for name, value in settings.items():
         facts |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
+    del facts["data.path"]
     check_same(facts, "Start every process with the same config, overrides and packages.")
     check_same({"The number of devices": jax.local_device_count()}, "Give every process as many.")
 
@@ -58,7 +58,7 @@ def largest_of_all(value: float) -> float:
 
 
 @contextlib.contextmanager
-def failing_together() -> Iterator[None]:
+def raise_on_all_hosts() -> Iterator[None]:
     """A `ValueError` or `OSError` in any process is raised in all."""
     if jax.process_count() == 1:
         yield
@@ -80,7 +80,7 @@ def check_same_folder(folder: Path) -> None:
     """Every process must see a file that the main one has just made there."""
     if jax.process_count() == 1:
         return
-    with _marking(folder) as marker, failing_together():
+    with _marking(folder) as marker, raise_on_all_hosts():
         deadline = time.monotonic() + _SECONDS_TO_APPEAR
         while not _is_listed(marker):
             if time.monotonic() > deadline:
@@ -104,13 +104,13 @@ def main_process_first(folder: Path | None = None) -> Iterator[None]:
     if folder is None:
         _exchange(None)  # A run's first collective makes the connections, and allows little time for all to arrive.
     commits: dict[str, str] = {}
-    with failing_together(), _marking(folder) if folder else contextlib.nullcontext() as marker:
+    with raise_on_all_hosts(), _marking(folder) if folder else contextlib.nullcontext() as marker:
         if is_main_process():
             with remembering_commits(commits):
                 yield
         while marker and not is_main_process() and _is_listed(marker):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-    with remembering_commits(_exchange(commits)[0]), failing_together():
+    with remembering_commits(_exchange(commits)[0]), raise_on_all_hosts():
         if not is_main_process():
             yield
 

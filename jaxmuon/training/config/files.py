@@ -11,21 +11,26 @@ from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
-from jaxmuon.data import refuse_url
+from jaxmuon.io.paths import require_local
+from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import family_of
 from jaxmuon.models.hf import pretrained_config
+from jaxmuon.models.settings import LossConfig
 from jaxmuon.training.config.errors import explain
 from jaxmuon.training.config.ops import check_op_names
-from jaxmuon.training.config.renames import with_current_keys
-from jaxmuon.training.config.saved import (
-    check_is_run,
-    checkpoint_manifests,
-    resumed_settings,
-    run_and_step,
-    where_it_now_is,
+from jaxmuon.training.config.saved import check_is_run, resumed_settings, where_it_now_is
+from jaxmuon.training.config.settings import (
+    BUDGETS,
+    MAX_PARTS,
+    BatchConfig,
+    Config,
+    LayoutSettings,
+    MeshConfig,
+    PipelineConfig,
 )
-from jaxmuon.training.config.settings import BUDGETS, MAX_PARTS, STANDARD_LIBRARY, Config, MeshConfig
 from jaxmuon.training.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
+from jaxmuon.training.migrate import STANDARD_LIBRARY, current_settings
+from jaxmuon.training.run_folder import checkpoint_manifests, run_and_step
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,11 +41,6 @@ _PACKAGE = Path(__file__).parents[2]
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 # As YAML, a name such as 2024 or "draft #2" would change.
 _NAME_KEYS = ("output_dir", "init_from", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
-# The settings that each recipe has changed since it was released, as they were. A run from before keeps those.
-_AS_RELEASED: dict[str, dict[str, Any]] = {
-    "glm5-744b-muon": {"loss.mtp_input": "before_norm"},
-    "glm5-tiny": {"loss.balance_weight": 1e-4, "loss.expert_bias_rate": 1e-3},
-}
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -49,14 +49,6 @@ class _Layer(NamedTuple):
 
     settings: dict[str, Any]
     recipe: str | None = None
-
-
-class _Outline(Config):
-    """A config whose model is still on the hub. It has only a mesh."""
-
-    @property
-    def blocks(self) -> int:
-        return MAX_PARTS  # For `mesh.stage=auto`, the model is taken to have layers enough.
 
 
 class _Mesh(pydantic.BaseModel):
@@ -73,18 +65,36 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     settings, resumed = _merged_settings(source, overrides)
     pretrained = _section(settings, "model").get("pretrained")
     if pretrained and isinstance(pretrained, str):
-        refuse_url("model.pretrained", pretrained)
+        require_local("model.pretrained", pretrained)
         settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
     return _with_mtp_input(settings, resumed)
 
 
-def outline_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+def outline_layout(source: ConfigSource, overrides: Sequence[str] = ()) -> LayoutSettings:
     """Enough to join the processes and start their devices, read without the hub. Use nothing of it but the mesh."""
     settings, _ = _merged_settings(source, overrides)
     pretrained = _section(settings, "model").get("pretrained")
-    if isinstance(pretrained, str) and not os.path.isdir(os.path.expanduser(pretrained)):
-        return _Outline.model_construct(mesh=validated(_Mesh, settings).mesh)
-    return load_config(source, overrides)
+    if not isinstance(pretrained, str) or os.path.isdir(os.path.expanduser(pretrained)):
+        return load_config(source, overrides).layout
+    mesh = validated(_Mesh, settings).mesh
+    # For `mesh.stage=auto`, the model is taken to have layers enough.
+    return LayoutSettings(
+        mesh=mesh, pipeline=PipelineConfig(), batch=BatchConfig(size=1), blocks=MAX_PARTS, most_chunks=MAX_PARTS
+    )
+
+
+def stored_config(settings: Mapping[str, Any]) -> Config:
+    """From a checkpoint's settings. Keys that have been added since get their defaults."""
+    try:
+        return validated(Config, current_settings(settings))
+    except ValueError as error:
+        raise ValueError(f"In the checkpoint's config, {error}") from error
+
+
+def trained_model(settings: Mapping[str, Any]) -> ModelConfig:
+    """The config that describes the weights of a checkpoint with these settings."""
+    config = stored_config(settings)
+    return config.model.as_trained(config.data.seq_len, config.loss)
 
 
 def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -98,13 +108,14 @@ def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[di
     asked = defaults | _flatten(layers)
     resumed = resumed_settings(asked.get("output_dir"))
     began_without_path = bool(resumed) and _section(resumed, "data").get("path") in (None, STANDARD_LIBRARY)
+    layers = [_as_begun(layer, resumed) for layer in layers]
     parent = asked.get("init_from")
     if parent and isinstance(parent, str):
         if not checkpoint_manifests(Path(os.path.expanduser(str(asked.get("output_dir"))))):
             check_is_run(parent)
         resumed = resumed or resumed_settings(str(run_and_step(parent)[0]))
         layers = _with_model_of(resumed, layers)
-    settings = defaults | _flatten([_as_begun(layer, resumed) for layer in layers])
+    settings = defaults | _flatten(layers)
     if began_without_path and _section(settings, "data").get("path") is None:  # Which once meant Python's sources.
         settings = _merge(settings, {"data": {"path": STANDARD_LIBRARY}})
     check_op_names(settings.get("kernels"))
@@ -116,7 +127,7 @@ def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for override in overrides:
         _set_override(changes, override)
-    return with_current_keys(changes)
+    return changes
 
 
 def validated(kind: type[Model], settings: dict[str, Any]) -> Model:
@@ -145,15 +156,10 @@ def _model_keys(settings: dict[str, Any]) -> list[str]:
 
 
 def _as_begun(layer: _Layer, resumed: dict[str, Any]) -> _Layer:
-    """A change to a recipe must not change a run that is under way, or its branches."""
-    if not (resumed and layer.recipe in _AS_RELEASED):
+    """A change to a recipe must not change the loss of a run that is under way."""
+    if not (resumed and layer.recipe):
         return layer
-    settings = layer.settings
-    for key, released in _AS_RELEASED[layer.recipe].items():
-        section, name = key.split(".")
-        if _section(resumed, section).get(name, released) == released:  # The run may be older than the key.
-            settings = _merge(settings, {section: {name: released}})
-    return layer._replace(settings=settings)
+    return layer._replace(settings=layer.settings | {"loss": LossConfig().model_dump() | _section(resumed, "loss")})
 
 
 def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
@@ -161,6 +167,8 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
     if not run:
         return layers
     stripped = [_Layer(_without_model(layer.settings), layer.recipe) if layer.recipe else layer for layer in layers]
+    if _section(run, "data").get("path") not in (None, STANDARD_LIBRARY):
+        stripped = [_Layer(_without_demonstration(x.settings), x.recipe) if x.recipe else x for x in stripped]
     is_named = any("tokenizer" in _section(layer.settings, "data") for layer in stripped)
     tokenizer = {} if is_named else {"data": {"tokenizer": _section(run, "data").get("tokenizer")}}
     # The tokenizer comes last, since `model.pretrained` drops any before it.
@@ -169,6 +177,12 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
     return _without({key: value for key, value in settings.items() if key != "model"}, "data", ["tokenizer"])
+
+
+def _without_demonstration(settings: dict[str, Any]) -> dict[str, Any]:
+    """A recipe names Python's sources only to show its own model."""
+    is_demonstration = _section(settings, "data").get("path") == STANDARD_LIBRARY
+    return _without(settings, "data", ["path"]) if is_demonstration else settings
 
 
 def _with_mtp_input(settings: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +217,7 @@ def _flatten(layers: Sequence[_Layer]) -> dict[str, Any]:
 
 
 def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> list[_Layer]:
-    refuse_url("The config", name)
+    require_local("The config", name)
     path = Path(os.path.realpath(folder / os.path.expanduser(name)))
     if name in _RECIPES and not os.path.isfile(path):
         path = _RECIPES[name]
@@ -222,7 +236,7 @@ def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> list[_
 
 def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -> list[_Layer]:
     """What the settings extend comes first."""
-    settings = dict(with_current_keys(settings))
+    settings = dict(settings)
     base = settings.pop("extends", None)
     if not (base is None or (isinstance(base, str) and base.isprintable())):
         raise ValueError(f"extends in {path} must name one config, such as glm5-tiny.")
@@ -254,9 +268,7 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merges, but without what the base says of a model, a budget or sources that the changes replace."""
     new_model = _section(changes, "model")
     if new_model.get("pretrained"):
-        base = _without_model(base)
-        if _section(base, "data").get("path") == STANDARD_LIBRARY:  # That was to demonstrate another model.
-            base = _without(base, "data", ["path"])
+        base = _without_demonstration(_without_model(base))
     if any(changes.get(budget) is not None for budget in BUDGETS):
         base = {key: value for key, value in base.items() if key not in BUDGETS}
     if "model_type" in new_model:

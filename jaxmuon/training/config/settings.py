@@ -18,8 +18,6 @@ MAX_SEQ_LEN = MAX_BATCH_SIZE = 2**24
 MAX_NEWTON_SCHULZ_STEPS = 100
 MAX_STEPS = 2**31 - 1
 BUDGETS = ("steps", "tokens", "epochs")
-STANDARD_LIBRARY = "python:stdlib"
-"""The `data.path` of a demonstration: the sources of the running Python's standard library."""
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -98,6 +96,34 @@ class PipelineConfig(Settings):
     recompute: Literal["full", "partial", "selective", "none"] = "full"
 
 
+class LayoutSettings(Settings):
+    """All that decides how a run lies on its devices. The model has `blocks`, and can be cut in `most_chunks`."""
+
+    mesh: MeshConfig
+    pipeline: PipelineConfig
+    batch: BatchConfig
+    blocks: int
+    most_chunks: int
+
+    def check(self) -> None:
+        size = self.batch.size
+        parts = self.batch.microbatches * self.mesh.replicas
+        if size % parts:
+            raise ValueError(
+                f"batch.size is {size}, which does not divide into batch.microbatches = {self.batch.microbatches} on "
+                f"each of mesh.data = {self.mesh.replicas} replicas. Set batch.size to {_round_up(size, parts)}."
+            )
+        stages = 1 if self.mesh.stage == "auto" else self.mesh.stage
+        chunks = self.pipeline.chunks_per_stage
+        most = self.most_chunks
+        if stages > most or chunks > math.ceil(most / stages):  # The last turn round the stages may have empty chunks.
+            raise ValueError(
+                f"mesh.stage = {stages} times pipeline.chunks_per_stage = {chunks} is more than the {most} parts into "
+                f"which the model's layers can be cut. Set mesh.stage to {min(stages, most)} and "
+                f"pipeline.chunks_per_stage to {max(most // stages, 1)}."
+            )
+
+
 class NewtonSchulzConfig(Settings):
     coefficients: str | Annotated[list[list[float]], Field(max_length=MAX_NEWTON_SCHULZ_STEPS)] = "simple"
     steps: Annotated[int, Field(gt=0, le=MAX_NEWTON_SCHULZ_STEPS)] = Field(
@@ -159,9 +185,6 @@ class CheckpointConfig(Settings):
     keep: PositiveInt = 3
     keep_every: PositiveInt | None = None
 
-    def is_milestone(self, step: int) -> bool:
-        return self.keep_every is not None and step % self.keep_every == 0
-
 
 class Config(Settings):
     output_dir: Name
@@ -183,9 +206,12 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property
-    def blocks(self) -> int:
-        """The transformer layers that a token passes, those of multi-token prediction included."""
-        return self.model.block_count(self.loss)
+    def layout(self) -> LayoutSettings:
+        blocks = self.model.block_count(self.loss)
+        most_chunks = self.model.most_chunks(self.loss)
+        return LayoutSettings(
+            mesh=self.mesh, pipeline=self.pipeline, batch=self.batch, blocks=blocks, most_chunks=most_chunks
+        )
 
     @property
     def total_steps(self) -> int | None:
@@ -196,9 +222,6 @@ class Config(Settings):
     def budget(self) -> str:
         """The key that says how long the run is."""
         return next(key for key in BUDGETS if getattr(self, key) is not None)
-
-    def with_steps(self, steps: int) -> Self:
-        return self.model_copy(update=dict.fromkeys(BUDGETS) | {"steps": steps})
 
     @pydantic.field_validator("model", mode="before")
     @classmethod
@@ -218,21 +241,7 @@ class Config(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        size, parts = self.batch.size, self.batch.microbatches * self.mesh.replicas
-        if size % parts:
-            raise ValueError(
-                f"batch.size is {size}, which does not divide into batch.microbatches = {self.batch.microbatches} on "
-                f"each of mesh.data = {self.mesh.replicas} replicas. Set batch.size to {_round_up(size, parts)}."
-            )
-        stages = 1 if self.mesh.stage == "auto" else self.mesh.stage
-        chunks = self.pipeline.chunks_per_stage
-        most = self.model.most_chunks(self.loss)
-        if stages > most or chunks > math.ceil(most / stages):  # The last turn round the stages may have empty chunks.
-            raise ValueError(
-                f"mesh.stage = {stages} times pipeline.chunks_per_stage = {chunks} is more than the {most} parts into "
-                f"which the model's layers can be cut. Set mesh.stage to {min(stages, most)} and "
-                f"pipeline.chunks_per_stage to {max(most // stages, 1)}."
-            )
+        self.layout.check()
         self.model.for_training(self.data.seq_len, self.loss)
         return self
 

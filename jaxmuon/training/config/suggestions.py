@@ -1,5 +1,6 @@
 """The settings that a wrong key may have meant. A look-alike that means something else is worse than no suggestion."""
 
+import difflib
 from collections.abc import Collection
 
 # What transformers, Megatron, torchtitan, MaxText, Levanter and nanoGPT call the same thing.
@@ -56,8 +57,6 @@ _SYNONYMS = {
 }
 # These say nothing without their section: `mesh.size` is not `batch.size`.
 _VAGUE = {"name", "size", "path", "data", "every", "keep", "steps", "tokens", "dtype", "eps", "scale", "format"}
-_SHORTEST_MISSPELT = 4
-_SHORTEST_WITH_TWO_SLIPS = 12
 
 
 def suggestions(key: str, names: Collection[str]) -> list[str]:
@@ -72,23 +71,9 @@ def suggestions(key: str, names: Collection[str]) -> list[str]:
     candidates = [name for name in names if _section(name) == section or _last(name) not in _VAGUE]
     if elsewhere := [name for name in candidates if _last(name) == last]:
         return elsewhere
-    close = [name for name in candidates if _is_slip(last, _last(name))]
+    words = difflib.get_close_matches(last, set(map(_last, candidates)), cutoff=0.8)
+    close = [name for name in candidates if _last(name) in words]
     return [name for name in close if _section(name) == section] or [name for name in close if "_" in _last(name)]
-
-
-def _is_slip(typed: str, word: str) -> bool:
-    slips = 2 if len(word) >= _SHORTEST_WITH_TWO_SLIPS else 1
-    return len(word) >= _SHORTEST_MISSPELT and _is_within(typed, word, slips)
-
-
-def _is_within(typed: str, word: str, slips: int) -> bool:
-    """A slip adds, drops or changes a letter, or swaps two neighbours."""
-    while typed and word and typed[0] == word[0]:
-        typed, word = typed[1:], word[1:]
-    if typed == word or not slips:
-        return typed == word
-    mended = [(typed[1:], word), (typed, word[1:]), (typed[1:], word[1:]), (typed[1::-1] + typed[2:], word)]
-    return any(_is_within(*pair, slips - 1) for pair in mended)
 
 
 def _flat(key: str) -> str:

@@ -1,34 +1,33 @@
 """A run's `data` and `eval.data` settings, turned into its tokenizer and its samples."""
 
 import math
-import os
 import shutil
-from pathlib import Path
 
 import grain
 import numpy as np
 
-from jaxmuon.data import BYTES, ByteTokenizer, OwnRows, Reading, Rows, Source, shuffle_seed, shuffled_batches
+from jaxmuon.data import ByteTokenizer, Cursor, OwnRows, Rows, Source, shuffle_seed, shuffled_batches
 from jaxmuon.data.sampling.holding_out import History
 from jaxmuon.training import migrate
-from jaxmuon.training.checkpoint.manifest import NEW_FOLDER, Manifest
-from jaxmuon.training.config.settings import MAX_STEPS, Config
-from jaxmuon.training.inputs.lineage import place_at_end, place_at_start
-from jaxmuon.training.inputs.position import Place, Record, inherited_place
-from jaxmuon.training.inputs.sampling import Sampler, describe_source, has_targets
+from jaxmuon.training.config.settings import MAX_STEPS
+from jaxmuon.training.config.specs import DataSpec
+from jaxmuon.training.inputs.data_state import DataState
+from jaxmuon.training.inputs.lineage import position_at_end, position_at_start
+from jaxmuon.training.inputs.position import DataPosition, inherited_position
+from jaxmuon.training.inputs.sampling import Sampler, Samples, describe_source, has_targets
 from jaxmuon.training.inputs.sources import (
-    Found,
-    Opened,
+    SourceFiles,
+    TokenizedSource,
     as_list,
     check_apart,
-    check_tokens,
-    choose_tokenizer,
     find_source,
     find_sources,
     open_source,
+    reader_for_scoring,
 )
-from jaxmuon.training.parent import Parent
-from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.inputs.tokens import check_suits_parent, check_tokens, choose_tokenizer, stored_tokenizer
+from jaxmuon.training.migrate import Record
+from jaxmuon.training.run_folder import NEW_FOLDER, RunFolder
 
 
 class Dataset:
@@ -39,53 +38,57 @@ class Dataset:
         training: The samples of each source of `data.path` that are trained on.
         held_out: Those that are scored instead.
         validation: The sources of `eval.data`, by name, without any document that is trained on.
-        place: How far earlier runs had read the sources before this one's first step.
-        steps: The run's length, whichever budget gives it.
+        position: How far earlier runs had read the sources before this one's first step.
         warnings: What a user should know of all this.
     """
 
-    def __init__(
-        self, config: Config, folder: RunFolder, resumed: Manifest | None = None, parent: Parent | None = None
-    ) -> None:
-        self._config = config
+    def __init__(self, spec: DataSpec, folder: RunFolder, earlier: DataState | None = None) -> None:
+        self._spec = spec
         self._folder = folder
-        self._resumed = resumed
-        self._parent = parent
+        self._earlier = earlier
+        self._resumed = earlier if earlier and earlier.is_own else None
+        self._parent = earlier if earlier and not earlier.is_own else None
         self.warnings: list[str] = []
         self._open_sources()
-        if resumed:
-            self._check_is_same_data(resumed)
         self._split = migrate.SPLIT_BY_DOCUMENT
-        if resumed:
-            self._split = resumed.data[0].get("split", migrate.SPLIT_BY_POSITION)
+        if self._resumed:
+            self._check_is_same_data(self._resumed)
+            self._split = self._resumed.records[0].get("split", migrate.SPLIT_BY_POSITION)
         self._sampler = self._choose_sampler()
         self._split_sources()
         self.validation = self._unseen_validation()
-        self.steps = config.total_steps or self._steps_for(config.epochs or 0)
         self._add_warnings()
 
     def batches(self, rows: OwnRows) -> grain.MapDataset[Rows]:
-        config, place = self._config, self.place
-        return shuffled_batches(self.training, config.batch.size, config.seed, rows, place.readings, place.mixed)
+        spec = self._spec
+        return shuffled_batches(
+            self.training, spec.batch_size, spec.seed, rows, self.position.cursors, self.position.mixed
+        )
+
+    def steps_for(self, epochs: float) -> int:
+        """An epoch is as many samples as all sources hold together."""
+        steps = round(epochs * sum(map(len, self.training)) / self._spec.batch_size, 9)
+        if steps > MAX_STEPS:
+            raise ValueError(f"epochs is {epochs:g}, which takes more than {MAX_STEPS:,} steps, the limit.")
+        return max(math.ceil(steps), 1)
 
     @property
     def entropy(self) -> float:
         """The loss, in nats, of a model that knows only how often each token occurs."""
-        frequencies = np.zeros(self._config.model.vocab_size)
+        frequencies = np.zeros(self._spec.tokens.vocab_size)
         for source, share in zip(self._opened, self._shares, strict=True):
             counts = source.tokens.token_counts(len(frequencies))
             frequencies += share * counts / max(counts.sum(), 1)
         seen = frequencies[frequencies > 0]
         return float(-np.sum(seen * np.log(seen)))
 
-    @property
-    def descriptions(self) -> list[str]:
-        """A line for each source."""
+    def descriptions(self, steps: int) -> list[str]:
+        """A line for each source, in a run of so many steps."""
         lines = []
         for n, source in enumerate(self._opened):
-            epochs = self._shares[n] * self.steps * self._config.batch.size / len(self.training[n])
+            epochs = self._shares[n] * steps * self._spec.batch_size / len(self.training[n])
             lines.append(
-                describe_source(source, [self.training[n], self.held_out[n]], epochs) + self._describe_place(n)
+                describe_source(source, [self.training[n], self.held_out[n]], epochs) + self._describe_position(n)
             )
         for name, samples in self.validation.items():
             lines.append(f"{name}, to score: {describe_source(self._named[name], [samples])}")
@@ -101,7 +104,7 @@ class Dataset:
 
     def after(self, steps: int) -> list[Record]:
         """Each source's identity, and how far so many steps have read it."""
-        read = self.place.after([source.weight for source in self.training], steps * self._config.batch.size)
+        read = self.position.after([source.weight for source in self.training], steps * self._spec.batch_size)
         common = {"split": self._split, "tokenizer": list(self._tokenizer_id)}
         return [
             {"sha256": source.tokens.digest, "share": self._shares[n], **source.rules, **common, "read": read[n]}
@@ -120,29 +123,29 @@ class Dataset:
                 path.unlink()
 
     def _open_sources(self) -> None:
-        config, parent, is_resumed = self._config, self._parent, bool(self._resumed)
-        earlier = parent.saved.manifest if parent else self._resumed
-        found = find_sources(config.data, earlier, is_resumed=is_resumed)
+        spec = self._spec
+        earlier = self._earlier
+        is_resumed = bool(self._resumed)
+        found = find_sources(spec.data, earlier, is_resumed=is_resumed)
         if not is_resumed:
             check_apart(found)
-        reader = migrate.reader_for_scoring(found)
+        reader = reader_for_scoring(found)
         named = {
-            name: find_source(f"eval.data.{name}", as_list(paths), config.data, reader, is_resumed=is_resumed)
-            for name, paths in config.eval.data.items()
+            name: find_source(f"eval.data.{name}", as_list(paths), spec.data, reader, is_resumed=is_resumed)
+            for name, paths in spec.eval_data.items()
         }
-        stored = _stored_tokenizer(config, parent.folder if parent else self._folder, earlier)
-        self.tokenizer = choose_tokenizer(config, found, stored)
-        if parent and self.tokenizer:
-            parent.check_tokenizer(self.tokenizer, config)
+        self.tokenizer = choose_tokenizer(spec, found, stored_tokenizer(spec, earlier))
+        if self._parent and self.tokenizer:
+            check_suits_parent(self.tokenizer, spec, self._parent)
 
-        def open_one(source: Found) -> Opened:
-            return open_source(source, self.tokenizer, config, self._folder.tokens, earlier)
+        def open_one(source: SourceFiles) -> TokenizedSource:
+            return open_source(source, self.tokenizer, spec.data, self._folder.tokens, earlier)
 
         self._opened = list(map(open_one, found))
         self._named = {name: open_one(source) for name, source in named.items()}
         self._shares = [source.weight / sum(other.weight for other in found) for source in found]
         all_sources = [*self._opened, *self._named.values()]
-        self._tokenizer_id = check_tokens(all_sources, self.tokenizer, config.model.vocab_size, earlier)
+        self._tokenizer_id = check_tokens(all_sources, self.tokenizer, spec.tokens.vocab_size, earlier)
         if self.tokenizer and max(source.tokens.largest_token for source in self._opened) >= self.tokenizer.size:
             if not isinstance(self.tokenizer, ByteTokenizer):
                 raise ValueError(
@@ -150,22 +153,32 @@ class Dataset:
                 )
             self.tokenizer = None
 
-    def _check_is_same_data(self, resumed: Manifest) -> None:
-        stored = [(record["sha256"], record["share"]) for record in resumed.data]
-        digests = map(migrate.digest_as_in, resumed.data, self._opened)
-        if len(stored) != len(self._opened) or stored != list(zip(digests, self._shares, strict=True)):
-            before = resumed.stored_config().data
+    def _is_same_data(self, resumed: DataState) -> bool:
+        stored = [(record["sha256"], record["share"]) for record in resumed.records]
+        digests = map(migrate.digest_as_in, resumed.records, (source.tokens for source in self._opened))
+        return len(stored) == len(self._opened) and stored == list(zip(digests, self._shares, strict=True))
+
+    def _check_is_same_data(self, resumed: DataState) -> None:
+        if self._is_same_data(resumed):
+            return
+        if not migrate.names_documents(resumed.records[0]):  # Its cache has no hashes, so damage there looks the same.
+            for stem in {stem for source in self._opened for stem in source.tokens.stems}:
+                (self._folder.tokens / f"{stem}.bin").unlink(missing_ok=True)
+            self._open_sources()
+        if not self._is_same_data(resumed):
+            before = resumed.spec.data
             raise ValueError(
                 f"data.path and data.tokenizer give other data than the checkpoint in {self._folder.path} was trained "
                 f"on. Use {before.path} as it was, with data.tokenizer={before.tokenizer or 'null'}, {NEW_FOLDER}"
             )
 
     def _choose_sampler(self) -> Sampler:
-        data, model = self._config.data, self._config.model
+        data = self._spec.data
+        model = self._spec.tokens
         if self._split == migrate.SPLIT_BY_POSITION:
             sampler = Sampler(data, keeps_first_turns=False)
         elif self._resumed:
-            sampler = Sampler(data, self._resumed.data[0]["read"][-1]["packing"])
+            sampler = Sampler(data, self._resumed.records[0]["read"][-1]["packing"])
         else:
             sampler = Sampler(data, "best_fit" if model.keeps_documents_apart else "one_a_row")
         advice = (
@@ -182,45 +195,55 @@ class Dataset:
         return sampler
 
     def _split_sources(self) -> None:
-        config, parent, resumed = self._config, self._parent, self._resumed
+        parent = self._parent
+        resumed = self._resumed
         earlier = None
         if parent:
-            saved = parent.saved
-            earlier = place_at_end(saved.manifest, saved.step, parent.folder, self._opened, self._folder.tokens)
-        elif resumed and resumed.origin:
-            earlier = place_at_start(resumed.inherited, self._folder, self._opened, config.data.held_out)
+            earlier = position_at_end(parent, self._opened, self._folder.tokens)
+        elif resumed and resumed.began:
+            earlier = position_at_start(resumed, self._opened)
         if resumed and self._split == migrate.SPLIT_BY_POSITION:
-            samples = migrate.samples_by_position(self._sampler, self._opened, resumed.inherited.data)
+            samples = self._samples_by_position(resumed)
         else:
             samples = self._sampler.split(self._opened, earlier.history if earlier else History())
         self.training: list[Source] = [own.training for own in samples]
         self.held_out: list[Source] = [own.held_out for own in samples]
+        share = self._spec.data.held_out
         fresh = [
-            Reading(own.training.cut, shuffle_seed(config.seed, n), 0, own.held_out.cut.catalog, config.data.held_out)
+            Cursor(own.training.split, shuffle_seed(self._spec.seed, n), 0, own.held_out.split.catalog, share)
             for n, own in enumerate(samples)
         ]
         if parent and earlier:
-            self.place = self._branching_from(parent, earlier, fresh)
+            self.position = self._branching_from(parent, earlier, fresh)
         else:
-            self.place = earlier or Place([[reading] for reading in fresh])
+            self.position = earlier or DataPosition([[cursor] for cursor in fresh])
 
-    def _branching_from(self, parent: Parent, earlier: Place, fresh: list[Reading]) -> Place:
-        records = parent.saved.manifest.data
-        if earlier.unknown or len(earlier.readings) < len(records):
+    def _samples_by_position(self, resumed: DataState) -> list[Samples]:
+        data = self._spec.data
+        tokens = [source.tokens for source in self._opened]
+        parts = migrate.split_by_position(tokens, data.seq_len, data.held_out, resumed.began)
+        return [
+            Samples(self._sampler.training(source, own.trained), self._sampler.held_out(source, own.starts, own.stops))
+            for source, own in zip(self._opened, parts, strict=True)
+        ]
+
+    def _branching_from(self, parent: DataState, earlier: DataPosition, fresh: list[Cursor]) -> DataPosition:
+        records = parent.records
+        if earlier.unknown or len(earlier.cursors) < len(records):
             self.warnings.append(
                 "init_from's run kept no list of its documents, and not all its data is where it was. What is scored "
                 "here could not be compared with that."
             )
-        is_same_mix = self._shares == [record["share"] for record in records] and len(earlier.readings) == len(records)
-        is_same_seed = self._config.seed == parent.config.seed
-        return inherited_place(earlier, fresh, is_same_seed=is_same_seed, is_same_mix=is_same_mix)
+        is_same_mix = self._shares == [record["share"] for record in records] and len(earlier.cursors) == len(records)
+        is_same_seed = self._spec.seed == parent.spec.seed
+        return inherited_position(earlier, fresh, is_same_seed=is_same_seed, is_same_mix=is_same_mix)
 
     def _unseen_validation(self) -> dict[str, Source]:
-        trained = [*self.place.history.trained, *(source.cut.catalog for source in self.training)]
+        trained = [*self.position.history.trained, *(source.split.catalog for source in self.training)]
         validation = {}
         for name, source in self._named.items():
             samples, seen_tokens = self._sampler.scored(source, trained)
-            seen = seen_tokens / (seen_tokens + samples.cut.catalog.tokens)
+            seen = seen_tokens / (seen_tokens + samples.split.catalog.tokens)
             problem = (
                 f"{source.found.key}: {seen:.1%} of {source.found.name} is in documents that this run or an earlier "
                 "one trains on."
@@ -233,34 +256,18 @@ class Dataset:
                 validation[name] = samples
         return validation
 
-    def _steps_for(self, epochs: float) -> int:
-        """An epoch is as many samples as all sources hold together."""
-        steps = round(epochs * sum(map(len, self.training)) / self._config.batch.size, 9)
-        if steps > MAX_STEPS:
-            raise ValueError(f"epochs is {epochs:g}, which takes more than {MAX_STEPS:,} steps, the limit.")
-        return max(math.ceil(steps), 1)
-
-    def _describe_place(self, number: int) -> str:
-        if not (self._parent or (self._resumed and self._resumed.origin)):
+    def _describe_position(self, number: int) -> str:
+        if not (self._parent or (self._resumed and self._resumed.began)):
             return ""
-        epochs = self.place.epochs(number)
+        epochs = self.position.epochs(number)
         return f"; goes on after {epochs:.2g} epochs" if epochs else "; new, so it is read from its start"
 
     def _add_warnings(self) -> None:
         self.warnings += filter(None, map(self._sampler.describe_too_long, [*self._opened, *self._named.values()]))
         for source, held_out in zip(self._opened, self.held_out, strict=True):
-            if self._config.data.held_out and not len(held_out):
+            if self._spec.data.held_out and not len(held_out):
                 self.warnings.append(f"Nothing of {source.found.name} is held out, as too little is not trained on.")
-        size = self._config.batch.size
+        size = self._spec.batch_size
         samples = sum(map(len, self.training))
         if size > samples:
             self.warnings.append(f"batch.size is {size}, but there are only {samples} samples, so steps repeat some.")
-
-
-def _stored_tokenizer(config: Config, folder: RunFolder, earlier: Manifest | None) -> Path | None:
-    """The copy in the folder of the run that it goes on from, if the tokenizer may have changed or gone since."""
-    name = config.data.tokenizer or config.model.pretrained
-    if not earlier or not name or name == BYTES or os.path.exists(os.path.expanduser(name)):
-        return None
-    before = earlier.stored_config()
-    return folder.tokenizer_copy() if name == (before.data.tokenizer or before.model.pretrained) else None

@@ -1,44 +1,85 @@
 """What stored runs have read, from their checkpoints and the lists of documents in their folders."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxmuon.data import Reading
+from jaxmuon.data import Chats, Corpus, Cursor, cached_corpora, samples_drawn, shuffle_seed
 from jaxmuon.training import migrate
-from jaxmuon.training.checkpoint.manifest import Manifest, Origin
-from jaxmuon.training.inputs.position import Place, Record, from_json
-from jaxmuon.training.inputs.sources import Opened
+from jaxmuon.training.inputs.data_state import DataState
+from jaxmuon.training.inputs.position import DataPosition, from_json
+from jaxmuon.training.inputs.sources import TokenizedSource, find_sources, open_source, weighted_paths
+from jaxmuon.training.inputs.tokens import choose_tokenizer
+from jaxmuon.training.migrate import Record
 from jaxmuon.training.run_folder import RunFolder
 
 
-def place_at_end(manifest: Manifest, step: int, folder: RunFolder, own: Sequence[Opened], cache: Path) -> Place:
-    """Where a run stood at this checkpoint. `own` and `cache` are the caller's, in case they are needed to tell."""
-    records = [*manifest.data, *manifest.inherited.set_aside]
-    readings = _stored_readings(records, folder)
-    old = [n for n, found in enumerate(readings) if found is None]
-    if old:
-        recovered = migrate.recover_readings([records[n] for n in old], manifest, step, folder, own, cache)
-        for n, found in zip(old, recovered, strict=True):
-            readings[n] = found
-    count = len(manifest.data)
-    mixed = manifest.inherited.mixed + step * manifest.config["batch"]["size"]
-    unknown = [record for record, found in zip(records, readings, strict=True) if found is None and "read" in record]
-    return Place([x for x in readings[:count] if x], mixed, [x for x in readings[count:] if x], unknown)
+def position_at_end(stored: DataState, own: Sequence[TokenizedSource], cache: Path) -> DataPosition:
+    """Where a run stood at its checkpoint. `own` and `cache` are the caller's, in case they are needed to tell."""
+    records = [*stored.records, *stored.set_aside]
+    cursors = _stored_cursors(records, stored.folder)
+    wanted = {record["sha256"] for record, found in zip(records, cursors, strict=True) if found is None}
+    tokens = _find_by_sampled_digest(wanted, stored, own, cache)
+    unknown = []
+    for n, record in enumerate(records):
+        if cursors[n] is not None:
+            continue
+        if record["sha256"] in tokens:
+            cursors[n] = _old_cursors(record, n, tokens[record["sha256"]], stored)
+        elif "read" in record:
+            unknown.append(record)
+    count = len(stored.records)
+    mixed = stored.mixed + stored.step * stored.spec.batch_size
+    return DataPosition([x for x in cursors[:count] if x], mixed, [x for x in cursors[count:] if x], unknown)
 
 
-def place_at_start(origin: Origin, folder: RunFolder, own: Sequence[Opened], share: float) -> Place:
+def position_at_start(branch: DataState, own: Sequence[TokenizedSource]) -> DataPosition:
     """Where a branch that now resumes began."""
-    stored = zip(_stored_readings(origin.data, folder), origin.data, own, strict=True)
-    readings = [found or migrate.readings_of(record, source, share) for found, record, source in stored]
-    set_aside = [found for found in _stored_readings(origin.set_aside, folder) if found]
-    return Place(readings, origin.mixed, set_aside, [x for x in origin.set_aside if not migrate.names_documents(x)])
+    share = branch.spec.data.held_out
+    stored = zip(_stored_cursors(branch.began, branch.folder), branch.began, own, strict=True)
+    cursors = [found or migrate.cursors_of(record, source.tokens, share) for found, record, source in stored]
+    set_aside = [found for found in _stored_cursors(branch.set_aside, branch.folder) if found]
+    unknown = [record for record in branch.set_aside if not migrate.names_documents(record)]
+    return DataPosition(cursors, branch.mixed, set_aside, unknown)
 
 
-def _stored_readings(records: Sequence[Record], folder: RunFolder) -> list[list[Reading] | None]:
+def _stored_cursors(records: Sequence[Record], folder: RunFolder) -> list[list[Cursor] | None]:
     """None for a record that names no documents."""
     catalog_named = functools.cache(folder.read_catalog)
     return [
         [from_json(stored, catalog_named) for stored in record["read"]] if migrate.names_documents(record) else None
         for record in records
     ]
+
+
+def _old_cursors(record: Record, number: int, tokens: Corpus | Chats, stored: DataState) -> list[Cursor]:
+    data = stored.spec.data
+    if "read" not in record:  # Version 1 has no cursors, but its settings give them.
+        drawn = samples_drawn([weight for _, weight in weighted_paths(data)], stored.step * stored.spec.batch_size)
+        cursor = {"seed": shuffle_seed(stored.spec.seed, number), "drawn": drawn[number]}
+        record = {"read": [migrate.first_cut(tokens, data.seq_len, data.held_out) | cursor]}
+    return migrate.cursors_of(record, tokens, data.held_out)
+
+
+def _find_by_sampled_digest(
+    wanted: set[str], stored: DataState, own: Sequence[TokenizedSource], cache: Path
+) -> dict[str, Corpus | Chats]:
+    """The tokens of a run that kept no list of its documents, as far as they are still to be found."""
+
+    def candidates() -> Iterator[Corpus | Chats]:
+        yield from (source.tokens for source in own)
+        if stored.spec.data.format == "text":
+            yield from cached_corpora(stored.folder.tokens, cache)
+        with contextlib.suppress(ValueError, OSError):  # Its files have moved or changed.
+            files = find_sources(stored.spec.data, stored, is_resumed=True)
+            tokenizer = choose_tokenizer(stored.spec, files, stored.folder.tokenizer_copy())
+            for source in files:
+                yield open_source(source, tokenizer, stored.spec.data, cache, stored).tokens
+
+    found = {}
+    for tokens in candidates() if wanted else ():
+        found[tokens.sampled_digest()] = tokens
+        if wanted <= found.keys():
+            break
+    return found

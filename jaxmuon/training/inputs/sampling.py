@@ -9,7 +9,7 @@ import numpy as np
 from jaxmuon.data import Catalog, Chats, ChatSource, Corpus, Counts, Excerpt, Packing, Source, TextSource
 from jaxmuon.data.sampling.holding_out import History, Split, hold_out, longest_trained, trainable, unseen_from
 from jaxmuon.training.config.settings import DataConfig
-from jaxmuon.training.inputs.sources import Opened
+from jaxmuon.training.inputs.sources import TokenizedSource
 
 
 class Samples(NamedTuple):
@@ -26,7 +26,7 @@ class Sampler(NamedTuple):
     packing: Packing = "best_fit"
     keeps_first_turns: bool = True
 
-    def split(self, sources: Sequence[Opened], history: History) -> list[Samples]:
+    def split(self, sources: Sequence[TokenizedSource], history: History) -> list[Samples]:
         """What one source holds out, no source trains on."""
         catalogs = [self._usable(source, samples=2 if self.data.held_out else 1) for source in sources]
         splits = [self._hold_out(x, catalog, history) for x, catalog in zip(sources, catalogs, strict=True)]
@@ -47,15 +47,15 @@ class Sampler(NamedTuple):
             samples.append(Samples(training, self.held_out(source, unseen_from(split.seen), stops)))
         return samples
 
-    def training(self, source: Opened, lengths: Counts) -> Source:
+    def training(self, source: TokenizedSource, lengths: Counts) -> Source:
         """The first `lengths` tokens of each document."""
         return self._cut(source, 0, lengths, has_rest=False)
 
-    def held_out(self, source: Opened, starts: Counts, stops: Counts) -> Source:
+    def held_out(self, source: TokenizedSource, starts: Counts, stops: Counts) -> Source:
         is_short = np.maximum(stops - starts, 0).sum() <= self.data.seq_len
         return self._cut(source, starts, stops, has_rest=bool(is_short))
 
-    def scored(self, source: Opened, trained: Sequence[Catalog] = ()) -> tuple[Source, int]:
+    def scored(self, source: TokenizedSource, trained: Sequence[Catalog] = ()) -> tuple[Source, int]:
         """All of it but the documents that were `trained` on, and how many tokens those have."""
         catalog = self._usable(source, samples=0)
         is_seen = longest_trained(trained, catalog.hashes) > 1  # A first token is only an input of what is held out.
@@ -68,13 +68,13 @@ class Sampler(NamedTuple):
         lengths = chats.fitting_lengths(self.data.seq_len)
         return lengths if self.keeps_first_turns else lengths * (lengths == chats.catalog.lengths)
 
-    def count_too_long(self, source: Opened) -> int:
+    def count_too_long(self, source: TokenizedSource) -> int:
         """The chats that are left out, whole or in part."""
         if not isinstance(source.tokens, Chats):
             return 0
         return len(np.unique(source.tokens.chat_numbers[source.tokens.catalog.lengths - 1 > self.data.seq_len]))
 
-    def describe_too_long(self, source: Opened) -> str:
+    def describe_too_long(self, source: TokenizedSource) -> str:
         """A warning, if any chat is."""
         chats, count = source.tokens, self.count_too_long(source)
         if not (isinstance(chats, Chats) and count):
@@ -85,13 +85,13 @@ class Sampler(NamedTuple):
             f"the assistant's tokens. The longest needs {chats.seq_len_for(0)}."
         )
 
-    def _cut(self, source: Opened, starts: Counts | int, stops: Counts, *, has_rest: bool) -> Source:
+    def _cut(self, source: TokenizedSource, starts: Counts | int, stops: Counts, *, has_rest: bool) -> Source:
         tokens, weight, data = source.tokens, source.found.weight, self.data
         if isinstance(tokens, Chats):
             return ChatSource(tokens, stops, data.seq_len, self.packing, weight)
         return TextSource(Excerpt(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
 
-    def _hold_out(self, source: Opened, catalog: Catalog, history: History) -> Split:
+    def _hold_out(self, source: TokenizedSource, catalog: Catalog, history: History) -> Split:
         if isinstance(source.tokens, Corpus):
             return hold_out(catalog, self.data.held_out, self.data.seq_len, history)
         # A chat counts as one, by its first sequence that fits.
@@ -100,7 +100,7 @@ class Sampler(NamedTuple):
         is_held_out = np.isin(np.arange(len(catalog)), fitting[split.is_held_out])
         return Split(is_held_out, np.zeros_like(catalog.lengths))
 
-    def _usable(self, source: Opened, samples: int) -> Catalog:
+    def _usable(self, source: TokenizedSource, samples: int) -> Catalog:
         """Its documents, at the lengths that can be used. Text must fill so many `samples`."""
         if isinstance(source.tokens, Corpus):
             self._check_length(source, samples)
@@ -109,7 +109,7 @@ class Sampler(NamedTuple):
         self._check_dropped(source, source.tokens, lengths)
         return Catalog(source.tokens.catalog.hashes, lengths)
 
-    def _check_length(self, source: Opened, samples: int) -> None:
+    def _check_length(self, source: TokenizedSource, samples: int) -> None:
         length, seq_len = source.tokens.catalog.tokens, self.data.seq_len
         if samples and length <= samples * seq_len:
             need = "one sample to train on and one to hold out need" if samples > 1 else "one sample needs"
@@ -119,7 +119,7 @@ class Sampler(NamedTuple):
                 f"{samples * seq_len + 1}. Name a longer text{shorter}."
             )
 
-    def _check_dropped(self, source: Opened, chats: Chats, lengths: Counts) -> None:
+    def _check_dropped(self, source: TokenizedSource, chats: Chats, lengths: Counts) -> None:
         found, allowed, dropped = source.found, self.data.max_dropped_fraction, chats.dropped_fraction(lengths)
         if dropped == 1:
             raise ValueError(
@@ -140,12 +140,12 @@ def has_targets(source: Source) -> bool:
     return any(map(source.target_count, range(len(source))))
 
 
-def describe_source(source: Opened, samples: Sequence[Source], epochs: float | None = None) -> str:
+def describe_source(source: TokenizedSource, samples: Sequence[Source], epochs: float | None = None) -> str:
     size = source.size
     if isinstance(source.tokens, Chats):
         members = np.concatenate([own.members for own in samples if isinstance(own, ChatSource)])
         rows = sum(map(len, samples))
-        filled = sum((own.cut.catalog.lengths - 1).sum() for own in samples) / max(rows * samples[0].seq_len, 1)
+        filled = sum((own.split.catalog.lengths - 1).sum() for own in samples) / max(rows * samples[0].split.seq_len, 1)
         size = (
             f"{len(np.unique(source.tokens.chat_numbers[members])):,} chats packed in {rows:,} rows, {filled:.0%} full"
         )

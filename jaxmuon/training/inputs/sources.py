@@ -1,4 +1,4 @@
-"""From the paths in a config to tokens: which files, and by which tokenizer."""
+"""From the paths in a config to their files and tokens."""
 
 import datetime
 import glob
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxmuon.data import (
-    BYTES,
     DEFAULT_TEXT_KEY,
     FIRST_READER,
     READER,
@@ -21,21 +20,19 @@ from jaxmuon.data import (
     Corpus,
     FoundFiles,
     Tokenizer,
-    TokenizerId,
     describe_nulls,
     find_chat_files,
     find_files,
     find_legacy_files,
-    identify,
     open_chats,
     open_corpus,
-    tokenizer_of_reader,
 )
-from jaxmuon.training.checkpoint.manifest import Manifest
-from jaxmuon.training.config.settings import STANDARD_LIBRARY, Config, DataConfig
+from jaxmuon.training.config.settings import DataConfig
+from jaxmuon.training.inputs.data_state import DataState
+from jaxmuon.training.migrate import STANDARD_LIBRARY
 
 
-class Found(NamedTuple):
+class SourceFiles(NamedTuple):
     """The files of one source, the config's `key` that names them, and the version of the rules to read them by.
 
     A run that `is_resumed` began with them, and is not refused what a new one would be.
@@ -53,10 +50,10 @@ class Found(NamedTuple):
         return any(kind != "tokens" for kind in self.files.files.values())
 
 
-class Opened(NamedTuple):
+class TokenizedSource(NamedTuple):
     """A source's tokens. `notes` end a line about it."""
 
-    found: Found
+    found: SourceFiles
     tokens: Corpus | Chats
     notes: str
 
@@ -81,28 +78,33 @@ def check_has_path(data: DataConfig) -> None:
         )
 
 
-def find_sources(data: DataConfig, earlier: Manifest | None = None, *, is_resumed: bool = False) -> list[Found]:
+def find_sources(data: DataConfig, earlier: DataState | None = None, *, is_resumed: bool = False) -> list[SourceFiles]:
     """Those of `data.path`. A run that resumes has the same sources in the same order, wherever they now are."""
     check_has_path(data)
     found = []
     for n, (paths, weight) in enumerate(weighted_paths(data)):
         reader = reader_for(paths, data, earlier)
-        if earlier and is_resumed and n < len(earlier.data):
-            reader = earlier.data[n].get("reader", FIRST_READER)
+        if earlier and is_resumed and n < len(earlier.records):
+            reader = earlier.records[n].get("reader", FIRST_READER)
         found.append(find_source("data.path", paths, data, reader, weight, is_resumed=is_resumed))
     return found
 
 
-def reader_for(paths: list[str], data: DataConfig, earlier: Manifest | None) -> int:
+def reader_for(paths: list[str], data: DataConfig, earlier: DataState | None) -> int:
     """Text is split as the `earlier` run split it, so that its documents are known again."""
     if earlier is None or data.format == "chat":
         return READER
-    before = earlier.stored_config().data
-    readers = [record.get("reader", FIRST_READER) for record in earlier.data]
+    before = earlier.spec.data
+    readers = [record.get("reader", FIRST_READER) for record in earlier.records]
     if before.format == "chat":
         return READER
     by_path = dict(zip((_absolute(own) for own, _ in weighted_paths(before)), readers, strict=False))
     return by_path.get(_absolute(paths), max(*readers, SECOND_READER))
+
+
+def reader_for_scoring(sources: Sequence[SourceFiles]) -> int:
+    """That of `eval.data`, which the first reader did not have."""
+    return max(min(source.reader for source in sources), SECOND_READER)
 
 
 def weighted_paths(data: DataConfig) -> list[tuple[list[str], float]]:
@@ -121,7 +123,7 @@ def _absolute(paths: list[str]) -> tuple[str, ...]:
 
 def find_source(
     key: str, paths: list[str], data: DataConfig, reader: int, weight: float = 1, *, is_resumed: bool = False
-) -> Found:
+) -> SourceFiles:
     name = ", ".join(paths)
     if paths == [STANDARD_LIBRARY]:
         name = f"Python {sys.version_info.major}.{sys.version_info.minor}'s standard library"
@@ -136,12 +138,12 @@ def find_source(
             files = find_files(paths, text_key, is_resumed=is_resumed)
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
-    return Found(key, name, files, weight, reader, is_resumed)
+    return SourceFiles(key, name, files, weight, reader, is_resumed)
 
 
-def check_apart(sources: Sequence[Found]) -> None:
+def check_apart(sources: Sequence[SourceFiles]) -> None:
     """A file in two sources would get neither's weight."""
-    owners: dict[str, Found] = {}
+    owners: dict[str, SourceFiles] = {}
     for source in sources:
         for path in source.files.files:
             owner = owners.setdefault(os.path.realpath(path), source)
@@ -153,69 +155,17 @@ def check_apart(sources: Sequence[Found]) -> None:
 
 
 def open_source(
-    found: Found, tokenizer: Tokenizer | None, config: Config, cache: Path, earlier: Manifest | None
-) -> Opened:
+    found: SourceFiles, tokenizer: Tokenizer | None, data: DataConfig, cache: Path, earlier: DataState | None
+) -> TokenizedSource:
     """Tokenises what `cache` does not have yet. A chat template gets the date that the `earlier` run gave it."""
     if tokenizer is None and found.has_text:
         raise ValueError(f"{found.key} has text, and nothing says what the model's tokens are. Set data.tokenizer.")
     tokenizer = tokenizer or ByteTokenizer()
-    data, files = config.data, found.files.files
+    files = found.files.files
     if data.format == "chat":
-        date = earlier and earlier.data[0].get("date")
+        date = earlier and earlier.records[0].get("date")
         rules = ChatRules(data.chat_template_kwargs, data.ignored_fields, found.reader)
         chats = open_chats(files, tokenizer, cache, rules, date and datetime.date.fromisoformat(date))
-        return Opened(found, chats, chats.notes)
+        return TokenizedSource(found, chats, chats.notes)
     corpus, nulls = open_corpus(files, tokenizer, data.text_key, cache, found.reader, is_resumed=found.is_resumed)
-    return Opened(found, corpus, describe_nulls(nulls))
-
-
-def check_tokens(
-    sources: Sequence[Opened], tokenizer: Tokenizer | None, vocab_size: int, earlier: Manifest | None
-) -> TokenizerId:
-    """Returns the one tokenizer that the run has and that prepared its pairs, as far as anything says."""
-    expected = (
-        identify(tokenizer) if tokenizer else TokenizerId(*(earlier.data[0].get("tokenizer", ()) if earlier else ()))
-    )
-    for found, tokens, _ in sources:
-        prepared = [] if isinstance(tokens, Chats) or found.has_text or found.is_resumed else tokens.pairs
-        for pair in prepared:
-            maker = pair.record.tokenizer
-            if maker.digest and expected.digest not in ("", maker.digest):
-                raise ValueError(
-                    f"{found.key}: {pair.file.path} was prepared with the tokenizer {maker.name}, but the run's tokens "
-                    f"are those of {expected.name}. Prepare it again with that one."
-                )
-            expected = expected if expected.digest else maker
-        if tokens.largest_token >= vocab_size:
-            size = max(tokens.largest_token + 1, tokenizer.size if tokenizer else 0)
-            raise ValueError(
-                f"{found.key}: {found.name} has the token {tokens.largest_token}, outside the vocabulary: "
-                f"model.vocab_size is {vocab_size}. Is the tokenizer another model's? If it only has tokens more, "
-                f"model.vocab_size={size} gives a new or a pretrained model room for them."
-            )
-    return expected
-
-
-def choose_tokenizer(config: Config, sources: Sequence[Found], stored: Path | None) -> Tokenizer | None:
-    """None if the tokens come ready-made, and nothing says from which. `stored` is a run's copy, to use first."""
-    model, name = config.model, str(stored) if stored else config.data.tokenizer
-    has_text = any(source.has_text for source in sources)
-    if name is None and model.pretrained:
-        folder = Path(os.path.expanduser(model.pretrained))
-        if not folder.is_dir() or (folder / "tokenizer.json").exists():
-            name = model.pretrained
-        elif has_text and model.vocab_size != ByteTokenizer.size:
-            raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
-    if name is None and not has_text:
-        return None
-    reader = min(source.reader for source in sources)
-    revision = model.revision if name == model.pretrained else None
-    try:
-        tokenizer = tokenizer_of_reader(reader, name or BYTES, revision, for_chats=config.data.format == "chat")
-    except ValueError as error:
-        raise ValueError(f"data.tokenizer: {error}") from None
-    if tokenizer.size > model.vocab_size and not (model.pretrained or config.init_from):
-        raise ValueError(
-            f"model.vocab_size is {model.vocab_size}, too few for the tokenizer. Set it to {tokenizer.size}."
-        )
-    return tokenizer
+    return TokenizedSource(found, corpus, describe_nulls(nulls))

@@ -16,7 +16,7 @@ from jaxmuon.models.ops import Kernels, on_every_device, use_kernels, workload_p
 from jaxmuon.training.cluster.sync import largest_of_all
 from jaxmuon.training.kernels.op_calls import Call, step_calls
 from jaxmuon.training.step.compiler import exchange_options
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 _TIMED_RUNS = 5
 
@@ -43,26 +43,26 @@ class _ProgramError(Exception):
     """A program does not compile or does not run. Every process raises it at the same point."""
 
 
-def comparisons(trainer: Trainer) -> list[Call]:
+def comparisons(train_step: TrainStep) -> list[Call]:
     """One for each kernel and shape in the trainer's step. Nothing is compiled."""
-    return [call for call in dict.fromkeys(step_calls(trainer, trainer.kernels)) if call.kernel]
+    return [call for call in dict.fromkeys(step_calls(train_step, train_step.kernels)) if call.kernel]
 
 
-def kernel_names(trainer: Trainer) -> list[str]:
-    return list(dict.fromkeys(call.kernel for call in comparisons(trainer) if call.kernel))
+def kernel_names(train_step: TrainStep) -> list[str]:
+    return list(dict.fromkeys(call.kernel for call in comparisons(train_step) if call.kernel))
 
 
-def check_kernels(trainer: Trainer) -> Iterator[Outcome]:
+def check_kernels(train_step: TrainStep) -> Iterator[Outcome]:
     """Of the kernels in the trainer's step as it stands, and of none that would take their place."""
-    return (check_call(trainer, trainer.kernels, call) for call in comparisons(trainer))
+    return (check_call(train_step, train_step.kernels, call) for call in comparisons(train_step))
 
 
-def check_call(trainer: Trainer, kernels: Kernels, call: Call) -> Outcome:
+def check_call(train_step: TrainStep, kernels: Kernels, call: Call) -> Outcome:
     """`kernels` are for any other op that this one calls."""
     outcome = Outcome(call.op, call.kernel or "", call.shapes, (), "")
     try:
-        with _compiling(trainer, kernels):
-            program = on_every_device(call.measure, trainer.mesh).lower().compile(exchange_options(trainer.mesh))
+        with _compiling(train_step, kernels):
+            program = on_every_device(call.measure, train_step.mesh).lower().compile(exchange_options(train_step.mesh))
         with _running(call):
             errors = tuple(np.asarray(program()).tolist())
     except _ProgramError as error:
@@ -73,13 +73,13 @@ def check_call(trainer: Trainer, kernels: Kernels, call: Call) -> Outcome:
     return outcome._replace(errors=errors)
 
 
-def time_call(trainer: Trainer, kernels: Kernels, call: Call) -> Timing:
+def time_call(train_step: TrainStep, kernels: Kernels, call: Call) -> Timing:
     """The slowest process's time for the call's workload, compiled as the step will be."""
     try:
-        with _compiling(trainer, kernels):
-            sampling, running = workload_programs(call.workload, trainer.mesh)
+        with _compiling(train_step, kernels):
+            sampling, running = workload_programs(call.workload, train_step.mesh)
             sample = sampling.lower().compile()
-            run = running.lower(sample.out_info).compile(trainer.compiler_options)
+            run = running.lower(sample.out_info).compile(train_step.compiler_options)
         with _running(call):
             inputs = sample()
             seconds = best_seconds(lambda: run(inputs))
@@ -100,10 +100,10 @@ def best_seconds(run: Callable[[], Any]) -> float:
 
 
 @contextlib.contextmanager
-def _compiling(trainer: Trainer, kernels: Kernels) -> Iterator[None]:
+def _compiling(train_step: TrainStep, kernels: Kernels) -> Iterator[None]:
     problem = ""
     try:
-        with trainer.tracing(), use_kernels(kernels):
+        with train_step.tracing(), use_kernels(kernels):
             yield
     except Exception as error:  # Pallas, Mosaic, cuDNN and XLA each raise kinds of their own.
         problem = f"does not compile ({_first_line(error)})"

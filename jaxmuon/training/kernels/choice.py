@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from jaxmuon.models.ops import Kernels
-from jaxmuon.training.checkpoint.manifest import KernelChoice
+from jaxmuon.training.cluster.logger import log
 from jaxmuon.training.kernels.checks import Outcome, Timing, check_call, time_call
 from jaxmuon.training.kernels.op_calls import Call, rival_calls, step_calls
-from jaxmuon.training.monitoring.console import log
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.state import KernelChoice
+from jaxmuon.training.step.train_step import TrainStep
 
 Method = Literal["untimed", "timed", "by time"]
 """`untimed` takes the first kernel that passes, and compares no more. `timed` takes the same, but compares and times
@@ -28,24 +28,24 @@ class _Candidate(NamedTuple):
 
 
 def with_chosen_kernels(
-    trainer: Trainer, stored: KernelChoice | None = None, *, may_time: bool = True
-) -> tuple[Trainer, KernelChoice]:
+    train_step: TrainStep, stored: KernelChoice | None = None, *, may_time: bool = True
+) -> tuple[TrainStep, KernelChoice]:
     """Chooses, and logs what it finds. A `stored` choice stands if it was made on this kind of device."""
-    device_kind = trainer.mesh.devices.flat[0].device_kind
+    device_kind = train_step.mesh.devices.flat[0].device_kind
     kept = {}
     if stored and stored.device_kind == device_kind:
         kept = stored.ops
-    method = "by time" if may_time and goes_by_time(trainer) else "untimed"
-    chooser = Chooser(trainer, method, _warn_of_problem, kept)
+    method = "by time" if may_time and goes_by_time(train_step) else "untimed"
+    chooser = Chooser(train_step, method, _warn_of_problem, kept)
     kernels = chooser.choose()
     for line in chooser.describe():
         log.info(f"Kernels  {line}")
-    return trainer.with_kernels(kernels), KernelChoice(device_kind, chooser.chosen())
+    return train_step.with_kernels(kernels), KernelChoice(device_kind, chooser.chosen())
 
 
-def goes_by_time(trainer: Trainer) -> bool:
+def goes_by_time(train_step: TrainStep) -> bool:
     """On a CPU the shapes decide, so that a run repeats to the bit and starts at once."""
-    return trainer.mesh.devices.flat[0].platform != "cpu"
+    return train_step.mesh.devices.flat[0].platform != "cpu"
 
 
 class Chooser:
@@ -60,12 +60,12 @@ class Chooser:
 
     def __init__(
         self,
-        trainer: Trainer,
+        train_step: TrainStep,
         method: Method,
         report: Callable[[Outcome], None],
         kept: Mapping[str, Sequence[str]] = {},
     ) -> None:
-        self._trainer = trainer
+        self._train_step = train_step
         self._method = method
         self._report = report
         self._kept = dict(kept)
@@ -79,7 +79,7 @@ class Chooser:
         """Each decision or failure may change the step's calls, so it ends only once all of those have passed."""
         while True:
             kernels = self._kernels()
-            calls = [call for call in step_calls(self._trainer, kernels) if call.kernel]
+            calls = [call for call in step_calls(self._train_step, kernels) if call.kernel]
             undecided = [call.op for call in calls if call.op not in self._left_out]
             if undecided:
                 self._left_out[undecided[0]] = self._decide(undecided[0])
@@ -96,7 +96,7 @@ class Chooser:
 
     def chosen(self) -> dict[str, list[str]]:
         """As `KernelChoice.ops`."""
-        calls = step_calls(self._trainer, self._kernels())
+        calls = step_calls(self._train_step, self._kernels())
         return {op: _kernels_in([call for call in calls if call.op == op]) for op in self._reasons}
 
     def describe(self) -> list[str]:
@@ -105,7 +105,7 @@ class Chooser:
 
     def _kernels(self) -> Kernels:
         left_out = {(op, name) for op, names in self._left_out.items() for name in names}
-        return self._trainer.kernels.leaving_out(left_out | self._failed)
+        return self._train_step.kernels.leaving_out(left_out | self._failed)
 
     def _decide(self, op: str) -> frozenset[str]:
         """The names of the kernels that the op does without."""
@@ -141,7 +141,7 @@ class Chooser:
 
     def _candidate(self, op: str, kernels: Kernels, left_out: frozenset[str]) -> _Candidate:
         fewer = kernels.leaving_out((op, name) for name in left_out)
-        return _Candidate(left_out, rival_calls(self._trainer, op, kernels, fewer))
+        return _Candidate(left_out, rival_calls(self._train_step, op, kernels, fewer))
 
     def _candidates(self, op: str, kernels: Kernels, preferred: _Candidate) -> list[_Candidate]:
         """All that leaving out kernels leads to, in order of preference. The last is the reference alone."""
@@ -172,7 +172,7 @@ class Chooser:
         if call.kernel is None or call in self._checked:
             return
         self._checked.add(call)
-        outcome = check_call(self._trainer, self._kernels(), call)
+        outcome = check_call(self._train_step, self._kernels(), call)
         if reference and not outcome.problem:
             own = self._time(call)
             outcome = outcome._replace(problem=own.problem, seconds=(own.seconds, self._time(reference).seconds))
@@ -182,7 +182,7 @@ class Chooser:
 
     def _time(self, call: Call) -> Timing:
         if call not in self._timings:
-            self._timings[call] = time_call(self._trainer, self._kernels(), call)
+            self._timings[call] = time_call(self._train_step, self._kernels(), call)
         return self._timings[call]
 
     def _has_failed(self, call: Call) -> bool:

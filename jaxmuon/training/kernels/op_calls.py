@@ -21,7 +21,7 @@ from jaxmuon.models.ops import (
 from jaxmuon.optim.newton_schulz import PLATFORMS, Iteration, Product, Symmetric, choose, symmetric_product
 from jaxmuon.training.config.ops import MUON_OP
 from jaxmuon.training.step.optimizer import MUON_KERNELS, muon_matrices, newton_schulz, uses_muon_kernel
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 _FLOAT32_TOLERANCE = 1e-3
 _MOST_TIMED_ENTRIES = 2**27  # Of a batch of Muon's matrices: 512 MiB, which keeps any device busy.
@@ -54,21 +54,21 @@ class Call:
     repeats: float = dataclasses.field(compare=False, default=1.0)
 
 
-def step_calls(trainer: Trainer, kernels: Kernels) -> list[Call]:
+def step_calls(train_step: TrainStep, kernels: Kernels) -> list[Call]:
     """Those of each kind of layer and then Muon's, if the trainer had these kernels."""
-    of_model = [_model_call(trainer, call) for call in trainer.dry_run_with(kernels).kernel_calls]
-    return of_model + _muon_calls(trainer, kernels)
+    of_model = [_model_call(train_step, call) for call in train_step.dry_run_with(kernels).kernel_calls]
+    return of_model + _muon_calls(train_step, kernels)
 
 
-def rival_calls(trainer: Trainer, op: str, kernels: Kernels, fewer: Kernels) -> list[Call]:
+def rival_calls(train_step: TrainStep, op: str, kernels: Kernels, fewer: Kernels) -> list[Call]:
     """For each call of `op` under `kernels`, the one that does its work under `fewer`."""
     if op == MUON_OP:
-        return _muon_calls(trainer, fewer)
-    calls = [call for call in trainer.dry_run_with(kernels).kernel_calls if call.op.name == op]
-    rivals = [call for call in trainer.dry_run_with(fewer).kernel_calls if call.op.name == op]
+        return _muon_calls(train_step, fewer)
+    calls = [call for call in train_step.dry_run_with(kernels).kernel_calls if call.op.name == op]
+    rivals = [call for call in train_step.dry_run_with(fewer).kernel_calls if call.op.name == op]
     if len(rivals) != len(calls):  # A layer that finds no kernel may go round the op, and that is not free.
         rivals = [_at_same_shapes(call, fewer) for call in calls]
-    return [_model_call(trainer, call) for call in rivals]
+    return [_model_call(train_step, call) for call in rivals]
 
 
 def _at_same_shapes(call: KernelCall, kernels: Kernels) -> KernelCall:
@@ -76,9 +76,9 @@ def _at_same_shapes(call: KernelCall, kernels: Kernels) -> KernelCall:
         return call._replace(kernel=call.op.kernel_for(*call.structure.unflatten(call.types), **dict(call.options)))
 
 
-def _model_call(trainer: Trainer, call: KernelCall) -> Call:
+def _model_call(train_step: TrainStep, call: KernelCall) -> Call:
     tolerance = call.op.tolerance
-    if trainer.config.dtype == "float32":
+    if train_step.spec.dtype == "float32":
         tolerance = min(tolerance, _FLOAT32_TOLERANCE)
     return Call(
         op=call.op.name,
@@ -92,18 +92,18 @@ def _model_call(trainer: Trainer, call: KernelCall) -> Call:
     )
 
 
-def _muon_calls(trainer: Trainer, kernels: Kernels) -> list[Call]:
+def _muon_calls(train_step: TrainStep, kernels: Kernels) -> list[Call]:
     """A whole iteration for each shape that the kernel takes, since without it another method may be the cheapest."""
     if kernels.architecture not in MUON_KERNELS:
         return []
     name = MUON_KERNELS[kernels.architecture]
     platform = PLATFORMS["tpu" if kernels.architecture == "tpu" else "cuda"]
     calls = []
-    for shape, count in muon_matrices(trainer.config, trainer.model).items():
-        if not choose(newton_schulz(trainer.config, kernel=True), platform, shape).kernel:
+    for shape, count in muon_matrices(train_step.spec.optimizer, train_step.model).items():
+        if not choose(newton_schulz(train_step.spec, kernel=True), platform, shape).kernel:
             continue
-        iteration = choose(newton_schulz(trainer.config, uses_muon_kernel(kernels)), platform, shape)
-        on_each_device = math.ceil(count / trainer.mesh.size)
+        iteration = choose(newton_schulz(train_step.spec, uses_muon_kernel(kernels)), platform, shape)
+        on_each_device = math.ceil(count / train_step.mesh.size)
         batch = min(on_each_device, math.ceil(_MOST_TIMED_ENTRIES / math.prod(shape)))
         call = Call(
             op=MUON_OP,

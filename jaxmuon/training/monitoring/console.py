@@ -1,51 +1,25 @@
-"""A run's messages, which go to the logger `jaxmuon`, and its progress."""
+"""A run's progress on the console: bars on a terminal, and else a line now and then."""
 
 import collections
 import contextlib
 import datetime
 import itertools
-import logging
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, track
 
-from jaxmuon.io.console import show
+from jaxmuon.training.cluster.logger import ConsoleHandler, log
 from jaxmuon.training.cluster.mesh import is_main_process
 
-StepCallback = Callable[[dict[str, float]], object]
-
-log = logging.getLogger("jaxmuon")
-log.addFilter(lambda record: is_main_process())
+Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_TIMED = 50
 _SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
-
-
-class _Console(logging.Handler):
-    """Writes to whatever `sys.stdout` is at the time, since a progress bar replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        show(self.format(record))
-
-
-@contextlib.contextmanager
-def logging_to_console(to_stderr: bool = False) -> Iterator[None]:
-    """Shows the messages, unless the caller has given the logger a level or a handler of their own."""
-    if log.handlers or log.level != logging.NOTSET:
-        yield
-        return
-    log.addHandler(handler := logging.StreamHandler() if to_stderr else _Console())
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(logging.NOTSET)
-        log.propagate = True
 
 
 @contextlib.contextmanager
@@ -59,39 +33,58 @@ def timing_compilation() -> Iterator[None]:
     log.info(f"Compiled and loaded in {time.monotonic() - began:.1f} s.")
 
 
-@contextlib.contextmanager
-def showing_progress(done: int, total: int) -> Iterator[StepCallback]:
-    """Yields a function of each step's metrics. It moves a bar on a terminal, and else logs a line now and then."""
-    progress = Progress(BarColumn(12), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
-    task = progress.add_task("", total=total, completed=done)
-    has_bar = _is_shown(progress)
-    times, next_line_at = collections.deque([time.monotonic()], _STEPS_TIMED), 0.0
+def counting(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+    """Shown on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    is_shown = console.is_interactive and is_main_process()
+    yield from track(items, description, total, console=console, transient=True, disable=not is_shown)
 
-    def update(metrics: dict[str, float]) -> None:
-        nonlocal next_line_at
-        times.append(now := time.monotonic())
-        pace = statistics.median(end - start for start, end in itertools.pairwise(times))
-        left = datetime.timedelta(seconds=round(pace * (total - metrics["step"])))
+
+class ConsoleTracker:
+    """Shows the steps after those that are `done`, up to the `total`."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._total = total
+        self._bar = Progress(BarColumn(12), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._has_bar = _is_shown(self._bar)
+        self._times = collections.deque([time.monotonic()], _STEPS_TIMED)
+        self._next_line_at = 0.0
+        if self._has_bar:
+            self._bar.start()
+
+    def log(self, step: int, metrics: Mapping[str, float], details: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        self._times.append(now)
+        pace = statistics.median(end - start for start, end in itertools.pairwise(self._times))
+        left = datetime.timedelta(seconds=round(pace * (self._total - step)))
         mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         summary = f"{_SUMMARY.format(**metrics)}{mfu}  {left} left"
-        progress.update(task, advance=1, description=summary)
-        news = _validation_losses(metrics)
-        news += "  skipped: the loss or a gradient is not finite" if metrics.get("skipped") else ""
-        if news or (not has_bar and now >= next_line_at):
-            level = logging.WARNING if metrics.get("skipped") else logging.INFO
-            log.log(level, f"step {metrics['step']}/{total}  {summary}{news}")
-            next_line_at = now + _SECONDS_BETWEEN_LINES
+        self._bar.update(self._task, advance=1, description=summary)
+        line = f"step {step}/{self._total}  {summary}"
+        losses = _validation_losses(metrics)
+        if metrics.get("skipped"):
+            log.warning(f"{line}{losses}  skipped: the loss or a gradient is not finite")
+        elif losses or (not self._has_bar and now >= self._next_line_at):
+            log.info(f"{line}{losses}")
+        else:
+            return
+        self._next_line_at = now + _SECONDS_BETWEEN_LINES
 
-    with progress if has_bar else contextlib.nullcontext():
-        yield update
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._has_bar:
+            self._bar.stop()
 
 
 def _is_shown(progress: Progress) -> bool:
-    is_ours = any(isinstance(handler, _Console) for handler in log.handlers)
+    is_ours = any(isinstance(handler, ConsoleHandler) for handler in log.handlers)
     return is_ours and progress.console.is_interactive and is_main_process()
 
 
-def _validation_losses(metrics: dict[str, float]) -> str:
+def _validation_losses(metrics: Mapping[str, float]) -> str:
     text = ""
     for key, loss in metrics.items():
         metric, _, source = key.partition("/")

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float
 
-from jaxmuon.training.config.saved import CONFIG_NAME
 from jaxmuon.training.config.yaml_text import read_yaml
+from jaxmuon.training.run_folder import CONFIG_NAME
 
 Axis = Literal["step", "tokens", "time"]
 Curve = Float[np.ndarray, "_points 2"]

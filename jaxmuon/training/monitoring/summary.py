@@ -1,59 +1,73 @@
 """What a run says of itself before it compiles."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 import jax
+from jax.sharding import Mesh
 
-from jaxmuon.data import describe_ending
-from jaxmuon.training.checkpoint.health import ruined
-from jaxmuon.training.inputs.dataset import Dataset
-from jaxmuon.training.monitoring.console import log
-from jaxmuon.training.resume import Start
-from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.data import Tokenizer, describe_ending
+from jaxmuon.training.cluster.layout import Layout
+from jaxmuon.training.cluster.logger import log
+from jaxmuon.training.config.changes import Changes
+from jaxmuon.training.config.specs import StepSpec
 
 
-def introduce(trainer: Trainer, data: Dataset, start: Start, folder: RunFolder) -> None:
-    config, devices = trainer.config, trainer.mesh.devices
-    name = config.model.pretrained or config.model.model_type
-    name += f" at {config.model.revision}" if config.model.revision else ""
-    log.info(f"Model    {name}, {trainer.model.parameter_count:,} parameters, {config.dtype}, {config.optimizer.name}")
-    for note in config.model.notes(config.loss):
+def log_notes(notes: Iterable[str]) -> None:
+    for note in notes:
         log.warning(f"Note     {note}")
-    positions = config.model.max_positions()
-    if positions and positions < config.data.seq_len:
-        log.warning(f"Note     data.seq_len is beyond the model's {positions} positions, so exports will have more.")
-    mesh = " ".join(config.mesh.as_overrides())
-    log.info(f"Devices  {devices.size} of {jax.device_count()} ({devices.flat[0].device_kind}): {mesh}")
-    for description in data.descriptions:
-        log.info(f"Data     {description}")
-    for warning in data.warnings:
-        log.warning(f"Note     {warning}")
-    if tokenizer := data.tokenizer:
-        ending = "in the model's chat template" if config.data.format == "chat" else describe_ending(tokenizer)
+
+
+def log_model(spec: StepSpec, parameters: int) -> None:
+    model = spec.model
+    name = model.pretrained or model.model_type
+    if model.revision:
+        name += f" at {model.revision}"
+    log.info(f"Model    {name}, {parameters:,} parameters, {spec.dtype}, {spec.optimizer.name}")
+    log_notes(model.notes(spec.loss))
+    positions = model.max_positions()
+    if positions and positions < spec.batch.seq_len:
+        log_notes([f"data.seq_len is beyond the model's {positions} positions, so exports will have more."])
+
+
+def log_devices(layout: Layout, mesh: Mesh) -> None:
+    settings = " ".join(layout.mesh_settings.as_overrides())
+    log.info(f"Devices  {mesh.size} of {jax.device_count()} ({mesh.devices.flat[0].device_kind}): {settings}")
+
+
+def log_data(sources: Iterable[str], notes: Iterable[str], tokenizer: Tokenizer | None, is_chat: bool) -> None:
+    for source in sources:
+        log.info(f"Data     {source}")
+    log_notes(notes)
+    if tokenizer:
+        ending = "in the model's chat template" if is_chat else describe_ending(tokenizer)
         log.info(f"Tokens   {tokenizer.size:,} kinds, {ending}")
-    step_tokens = config.batch.size * config.data.seq_len
-    log.info(f"Budget   {data.steps:,} steps of {step_tokens:,} tokens, {data.steps * step_tokens:,} in all")
-    if (warmup := config.optimizer.warmup_steps) > data.steps:
-        log.warning(f"Note     optimizer.warmup_steps is {warmup}, so the rate never reaches its peak.")
-    if parent := start.parent:
-        log.info(f"Branch   from step {parent.saved.step} of {parent.folder.path}. {_schedule(trainer, start)}")
-    for key, (before, now) in start.changes(config).items():
-        if key != "kernels" or None not in (before, now):  # A mapping has lines of its own.
-            log.info(
-                f"Changed  {key} from {'unset' if before is None else before} to {'unset' if now is None else now}"
-            )
-    if start.saved and start.saved.manifest.ruined:
-        log.warning(ruined(start.done))
-    log.info(f"{f'Resuming from step {start.done}' if start.done else 'Starting'} in {folder.path}. Compiling...")
 
 
-def _schedule(trainer: Trainer, start: Start) -> str:
-    behind = start.parent.saved.manifest.updates - trainer.schedule_start if start.parent else 0
-    if not behind:
-        return (
-            f"The learning rate's schedule starts anew, with {trainer.config.optimizer.warmup_steps} steps of warm-up."
+def log_budget(steps: int, step_tokens: int, warmup_steps: int) -> None:
+    log.info(f"Budget   {steps:,} steps of {step_tokens:,} tokens, {steps * step_tokens:,} in all")
+    if warmup_steps > steps:
+        log_notes([f"optimizer.warmup_steps is {warmup_steps}, so the rate never reaches its peak."])
+
+
+def log_branch(parent: Path, step: int, updates_behind: int, steps: int, warmup_steps: int) -> None:
+    """The schedule has so many `updates_behind` it, and is `steps` long."""
+    left = steps - updates_behind
+    if not updates_behind:
+        schedule = f"The learning rate's schedule starts anew, with {warmup_steps} steps of warm-up."
+    elif left <= 0:
+        schedule = "Its schedule is unchanged and has ended, so its last rate holds."
+    else:
+        schedule = (
+            f"Its schedule is unchanged, and so goes on: it ends at this run's step {left}, and its last rate then "
+            "holds."
         )
-    if (left := (trainer.config.total_steps or 0) - behind) <= 0:
-        return "Its schedule is unchanged and has ended, so its last rate holds."
-    return (
-        f"Its schedule is unchanged, and so goes on: it ends at this run's step {left}, and its last rate then holds."
-    )
+    log.info(f"Branch   from step {step} of {parent}. {schedule}")
+
+
+def log_changes(changes: Changes) -> None:
+    for key, values in changes.items():
+        if key == "kernels" and None in values:  # A mapping has lines of its own.
+            continue
+        before, now = ("unset" if value is None else value for value in values)
+        log.info(f"Changed  {key} from {before} to {now}")

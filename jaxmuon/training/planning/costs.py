@@ -8,18 +8,17 @@ import functools
 import itertools
 import math
 import statistics
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmuon.models.layers.experts.dispatch import copies_sent
 from jaxmuon.models.weights import declaration_of
-from jaxmuon.training.config.files import revised
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.cluster.hardware import Target
+from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.planning.memory import bytes_per_device
-from jaxmuon.training.planning.targets import Target
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 _FLOAT32 = 4
 _MATMUL_EFFICIENCY = 0.6  # Of the peak, with the elementwise work between the products.
@@ -28,43 +27,6 @@ _UNROLLING_SECONDS, _UNROLLING_SECONDS_WITH_EXPERTS = 1.5, 16  # To compile a la
 _RECOMPUTED = {"full": 4 / 3, "partial": 1.27, "selective": 1.03, "none": 1}
 # The share of FSDP's traffic that even ample computation does not hide. It cannot overlap a layer's own collectives.
 _FSDP_EXPOSED, _FSDP_EXPOSED_AMONG_OTHERS = 0.15, 0.7
-
-
-class Layout(NamedTuple):
-    """The settings that change how a step is computed, and not its result."""
-
-    stage: int
-    data: int
-    tensor: int
-    expert: int
-    fsdp: bool
-    microbatches: int
-    chunks_per_stage: int
-    recompute: str
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        """Its mesh must have no `auto` left."""
-        pipeline = config.pipeline.model_dump(include={"chunks_per_stage", "recompute"})
-        return cls(**config.mesh.model_dump(), microbatches=config.batch.microbatches, **pipeline)
-
-    def applied_to(self, config: Config, batch_size: int) -> Config:
-        changes = {
-            "mesh": {axis: getattr(self, axis) for axis in ("stage", "data", "tensor", "expert", "fsdp")},
-            "batch": {"size": batch_size, "microbatches": self.microbatches},
-            "pipeline": {"schedule": "1f1b", "chunks_per_stage": self.chunks_per_stage, "recompute": self.recompute},
-        }
-        return revised(config.model_dump(), changes)
-
-    @property
-    def microbatch_share(self) -> float:
-        """Of a batch's activations, the share that a device holds for one microbatch."""
-        return 1 / (self.data * self.microbatches * self.tensor)
-
-    @property
-    def expert_replicas(self) -> int:
-        """How many of the data-parallel replicas hold the same experts."""
-        return self.data // max(self.expert // self.tensor, 1)
 
 
 class _Parameters(NamedTuple):
@@ -102,17 +64,17 @@ class CostModel:
     Traffic within layers is known only for the axes that the traced layout uses.
     """
 
-    def __init__(self, traced: Trainer) -> None:
+    def __init__(self, traced: TrainStep) -> None:
         self._model, self._layers = traced.model, traced.profile.layers
-        self._traced, self._seq_len = Layout.of(traced.config), traced.config.data.seq_len
-        self._traced_sequences = traced.config.batch.size * self._traced.microbatch_share
-        self._itemsize = jnp.dtype(traced.config.dtype).itemsize
+        self._traced, self._seq_len = traced.layout, traced.spec.batch.seq_len
+        self._traced_sequences = traced.spec.batch.size * self._traced.microbatch_share
+        self._itemsize = jnp.dtype(traced.spec.dtype).itemsize
         self._flops_per_token = traced.model.flops_per_token
         sizes = bytes_per_device(traced, traced.profile.held)
         self._moments = sizes["optimizer_state"] / sizes["weights"]
         trained = sum(traced.model.variables[path].size for path in traced.moments_since)
         self._trained_share = trained / traced.model.parameter_count
-        self._blocks = traced.config.blocks
+        self._blocks = traced.spec.model.block_count(traced.spec.loss)
         self._routings = collections.Counter((router.kernel.shape[0], router.chosen) for router in traced.model.routers)
         self._sent_on_tensor_axis = sum(layer.traffic.get(("tensor",), 0) for layer in self._layers)
         self._stages, self._counts = functools.cache(self._cut), functools.cache(self._count)

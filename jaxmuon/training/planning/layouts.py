@@ -3,18 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxmuon.training.cluster.hardware import Target
+from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.cluster.mesh import abstract_mesh
 from jaxmuon.training.config.files import dotted
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.planning.costs import CostModel, Layout
+from jaxmuon.training.config.specs import StepSpec
+from jaxmuon.training.planning.costs import CostModel
 from jaxmuon.training.planning.memory import estimate_peak
-from jaxmuon.training.planning.targets import Target
-from jaxmuon.training.step.train_step import Trainer, available_kernels
+from jaxmuon.training.step.train_step import TrainStep, available_kernels
 
 HEADROOM = 0.95
 """A layout is proposed only if its estimate is below this share of the limit, since the estimate may be low."""
@@ -28,24 +29,32 @@ _RECOMPUTE = "selective", "partial", "full"
 class Proposal(NamedTuple):
     """`overrides` are all that it changes in the config."""
 
+    layout: Layout
+    batch_size: int
     overrides: list[str]
     estimated_peak_bytes: int
     modelled_step_seconds: float
 
 
 class LayoutSearch:
-    """Ranks all layouts by `CostModel`, and traces the best until enough of them are known to fit."""
+    """Ranks all layouts by `CostModel`, and traces the best until enough of them are known to fit.
 
-    def __init__(self, config: Config, target: Target, limit: float) -> None:
-        self._config, self._target, self._room = config, target, HEADROOM * limit
-        sizes = config.model.sharded_sizes()
-        shards_tensors = sizes["tensor"] or config.mesh.tensor > 1
-        self._tensor_unit = math.gcd(config.data.seq_len, *sizes["tensor"].values()) if shards_tensors else 1
+    `asked` has the sections `batch`, `mesh` and `pipeline` that a proposal's overrides go on top of.
+    """
+
+    def __init__(self, spec: StepSpec, asked: Mapping[str, Any], target: Target, limit: float) -> None:
+        self._spec = spec
+        self._asked = dotted(asked)
+        self._target = target
+        self._room = HEADROOM * limit
+        sizes = spec.model.sharded_sizes()
+        shards_tensors = sizes["tensor"] or self._asked["mesh.tensor"] > 1
+        self._tensor_unit = math.gcd(spec.batch.seq_len, *sizes["tensor"].values()) if shards_tensors else 1
         self._expert_unit = math.gcd(*sizes["expert"].values()) or 1
 
     def best(self, devices: int, count: int) -> list[Proposal]:
         """Each has a mesh of its own. They keep `batch.size`, unless only a multiple of `devices` would do."""
-        size = self._config.batch.size
+        size = self._spec.batch.size
         proposals = self._best(devices, size, count)
         if proposals or size % devices == 0:
             return proposals
@@ -68,18 +77,19 @@ class LayoutSearch:
             if not remaining or len(proposals) == count:
                 break
             layout, *remaining = remaining
-            config = layout.applied_to(self._config, batch_size)
-            peak = estimate_peak(self._trainer(config))
+            peak = estimate_peak(self._step(layout, batch_size))
             if peak <= self._room:
-                proposals.append(Proposal(_overrides(self._config, config), peak, seconds[layout]))
-                remaining = [other for other in remaining if _mesh_of(other) != _mesh_of(layout)]
+                proposals.append(
+                    Proposal(layout, batch_size, self._overrides(layout, batch_size), peak, seconds[layout])
+                )
+                remaining = [other for other in remaining if other.shape != layout.shape]
             else:  # The rough figure misses at least as much of a layout whose microbatches are as large.
                 missed, share = peak - rough[layout], layout.microbatch_share
                 remaining = [x for x in remaining if x.microbatch_share < share or rough[x] + missed <= self._room]
         return proposals
 
     def _layouts(self, devices: int, batch_size: int) -> Iterator[Layout]:
-        most = self._config.model.most_chunks(self._config.loss)
+        most = self._spec.model.most_chunks(self._spec.loss)
         for tensor, stage in itertools.product(_divisors(math.gcd(devices, self._tensor_unit)), _divisors(devices)):
             data, spare = divmod(devices, stage * tensor)
             if spare or batch_size % data or stage > most or tensor > _MOST_TENSOR:
@@ -97,24 +107,19 @@ class LayoutSearch:
         expert = max((size for size in _divisors(self._expert_unit) if size % tensor == 0), default=1)
         data = max(expert // tensor, 1)
         layouts = (Layout(1, data, tensor, expert, False, 1, 1, recompute) for recompute in _RECOMPUTE)
-        return {x.recompute: CostModel(self._trainer(x.applied_to(self._config, data))) for x in layouts}
+        return {x.recompute: CostModel(self._step(x, data)) for x in layouts}
 
-    def _trainer(self, config: Config) -> Trainer:
-        return target_trainer(config, abstract_mesh(config), self._target)
+    def _step(self, layout: Layout, batch_size: int) -> TrainStep:
+        return target_step(self._spec.with_batch_size(batch_size), layout, abstract_mesh(layout), self._target)
 
-
-def target_trainer(config: Config, mesh: Mesh | AbstractMesh, target: Target) -> Trainer:
-    kernels = available_kernels(config, target.architecture)
-    return Trainer(config, mesh, kernels=kernels, devices_per_host=target.links.group_size)
-
-
-def _overrides(before: Config, after: Config) -> list[str]:
-    old, new = (dotted(config.model_dump(include={"mesh", "batch", "pipeline"})) for config in (before, after))
-    return [f"{key}={str(value).lower()}" for key, value in new.items() if value != old[key]]
+    def _overrides(self, layout: Layout, batch_size: int) -> list[str]:
+        settings = dotted(layout.as_settings(batch_size))
+        return [f"{key}={str(value).lower()}" for key, value in settings.items() if value != self._asked[key]]
 
 
-def _mesh_of(layout: Layout) -> tuple[int, ...]:
-    return layout.stage, layout.data, layout.tensor, layout.expert
+def target_step(spec: StepSpec, layout: Layout, mesh: Mesh | AbstractMesh, target: Target) -> TrainStep:
+    kernels = available_kernels(spec.kernels, target.architecture)
+    return TrainStep(spec, layout, mesh, kernels=kernels, devices_per_host=target.links.group_size)
 
 
 def _divisors(number: int) -> list[int]:

@@ -5,11 +5,11 @@ import os
 from typing import Any, NamedTuple
 
 from jaxmuon.training.cluster.devices import FRACTION_VARIABLES, GPU_FRACTION
-from jaxmuon.training.monitoring.console import log
+from jaxmuon.training.cluster.hardware import TARGETS, Target, target_of
+from jaxmuon.training.cluster.logger import log
 from jaxmuon.training.planning.layouts import LayoutSearch
 from jaxmuon.training.planning.memory import bytes_per_device, describe_bytes, estimate_peak, sharding_advice
-from jaxmuon.training.planning.targets import TARGETS, Target, target_of
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 _JAX_GPU_FRACTION = 0.75
 _LARGEST_GPU_FRACTION = 0.92  # NCCL, cuBLAS and the compiled code need the rest.
@@ -54,23 +54,23 @@ def device_limit(devices: list[Any]) -> Limit | None:
     return target and Limit(target.memory_bytes, target.memory_bytes)
 
 
-def check_fits(trainer: Trainer) -> None:
+def check_fits(train_step: TrainStep) -> None:
     """Refuses a run that is certain not to fit, and warns of one that probably will not."""
-    devices = trainer.mesh.local_devices
-    if trainer.config.mesh.fsdp and (advice := sharding_advice(trainer)):
+    devices = train_step.mesh.local_devices
+    if train_step.layout.fsdp and (advice := sharding_advice(train_step)):
         log.warning(f"FSDP     {advice}")
     if (limit := device_limit(devices)) is None:
         return
-    sizes, is_cpu = bytes_per_device(trainer), devices[0].platform == "cpu"
+    sizes, is_cpu = bytes_per_device(train_step), devices[0].platform == "cpu"
     if is_cpu and sizes["total"] <= limit.bytes:  # The estimate is of an accelerator's compiler.
         return
-    if (peak := estimate_peak(trainer)) <= limit.bytes:
+    if (peak := estimate_peak(train_step)) <= limit.bytes:
         return
     if is_cpu:
         room = f"the {len(devices)} here share this machine's {describe_bytes(len(devices) * limit.bytes)}"
     else:
         room = f"JAX may use {describe_bytes(limit.bytes)} of each"
-    ways_out = f"{limit.advice(peak)} {_layout_that_fits(trainer, limit)}".strip()
+    ways_out = f"{limit.advice(peak)} {_layout_that_fits(train_step, limit)}".strip()
     if sizes["total"] <= limit.bytes:
         log.warning(f"Memory   A device needs an estimated {describe_bytes(peak)}, but {room}. {ways_out}")
         return
@@ -81,16 +81,18 @@ def check_fits(trainer: Trainer) -> None:
     )
 
 
-def _layout_that_fits(trainer: Trainer, limit: Limit) -> str:
+def _layout_that_fits(train_step: TrainStep, limit: Limit) -> str:
     """On the run's devices, or else on the fewest more."""
-    device, count = trainer.mesh.local_devices[0], trainer.mesh.size
+    device, count = train_step.mesh.local_devices[0], train_step.mesh.size
     # The speeds of a device that is not known only rank the layouts, so any will do.
-    target = target_of(device) or TARGETS["h100"]._replace(architecture=trainer.kernels.architecture or "other")
-    search = LayoutSearch(trainer.config, target, limit.bytes)
+    target = target_of(device) or TARGETS["h100"]._replace(architecture=train_step.kernels.architecture or "other")
+    search = LayoutSearch(
+        train_step.spec, train_step.layout.as_settings(train_step.spec.batch.size), target, limit.bytes
+    )
     for doublings in range(1 if device.platform == "cpu" else _MOST_DOUBLINGS):
         devices = count * 2**doublings
         if proposals := search.best(devices, 1):
-            ((overrides, peak, _),) = proposals
+            ((*_, overrides, peak, _),) = proposals
             subject = f"No layout fits these devices, but on {devices} this" if doublings else "This layout"
             return f"{subject} would fit, at {describe_bytes(peak)}: {' '.join(overrides)}"
     return "No layout fits these devices. `jaxmuon plan --target NAME --devices N` lists those for others."

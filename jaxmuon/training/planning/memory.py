@@ -9,19 +9,19 @@ from jaxtyping import PyTree
 
 from jaxmuon.optim import GPU_BATCH_BYTES
 from jaxmuon.training.step.optimizer import muon_shapes
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 _NOTABLE_SHARE = 0.25
 _MUON_BATCHES_HELD = 3  # A batch as it arrives, its iterate and the products, and its result.
 
 
-def bytes_per_device(trainer: Trainer, held: Any = None) -> dict[str, int]:
+def bytes_per_device(train_step: TrainStep, held: Any = None) -> dict[str, int]:
     """What a device holds throughout a step. `held` is as `Pipeline.working_bytes` gives it."""
-    state, held = trainer.abstract_state, held or trainer.dry_run.working_bytes
+    state, held = train_step.abstract_state, held or train_step.dry_run.working_bytes
     copied = [
         stack
         for stack, weights in state.params.items()
-        if (held.stacks[stack], trainer.compute_dtypes[stack]) != (_shard_bytes(weights), weights.dtype)
+        if (held.stacks[stack], train_step.compute_dtypes[stack]) != (_shard_bytes(weights), weights.dtype)
     ]
     sizes = {
         "weights": _shard_bytes((state.params, state.model_state)),
@@ -33,11 +33,11 @@ def bytes_per_device(trainer: Trainer, held: Any = None) -> dict[str, int]:
     return sizes | {"total": sum(sizes.values())}
 
 
-def estimate_peak(trainer: Trainer) -> int:
+def estimate_peak(train_step: TrainStep) -> int:
     """The most that an accelerator holds: in the backward pass of some layer, or else in the optimizer's step."""
-    sizes = bytes_per_device(trainer, trainer.profile.held)
-    passes = _unrolled_peak if trainer.profile.is_unrolled else _scheduled_peak
-    return sizes["weights"] + sizes["optimizer_state"] + max(passes(trainer, sizes), _optimizer_peak(trainer))
+    sizes = bytes_per_device(train_step, train_step.profile.held)
+    passes = _unrolled_peak if train_step.profile.is_unrolled else _scheduled_peak
+    return sizes["weights"] + sizes["optimizer_state"] + max(passes(train_step, sizes), _optimizer_peak(train_step))
 
 
 def compiled_bytes(step: jax.stages.Compiled) -> dict[str, int]:
@@ -51,43 +51,43 @@ def compiled_bytes(step: jax.stages.Compiled) -> dict[str, int]:
     }
 
 
-def sharding_advice(trainer: Trainer) -> str:
+def sharding_advice(train_step: TrainStep) -> str:
     """A sentence, if much of a device's weights are whole because no axis of theirs divides among the replicas."""
-    params, mesh = trainer.abstract_state.params.values(), trainer.config.mesh
+    params, layout = train_step.abstract_state.params.values(), train_step.layout
     whole = [stack for stack in params if "data" not in jax.tree.leaves([*stack.sharding.spec])]
     share = _shard_bytes(whole) / _shard_bytes([*params])
-    if trainer.mesh.shape["data"] == 1 or share < _NOTABLE_SHARE:
+    if train_step.mesh.shape["data"] == 1 or share < _NOTABLE_SHARE:
         return ""
     return (
-        f"{share:.0%} of a device's weights are not sharded, as no axis of theirs divides by mesh.data = {mesh.data}. "
-        "Give mesh.data a divisor of the model's width, and the other devices to mesh.stage."
+        f"{share:.0%} of a device's weights are not sharded, as no axis of theirs divides by mesh.data = "
+        f"{layout.data}. Give mesh.data a divisor of the model's width, and the other devices to mesh.stage."
     )
 
 
-def checkpoint_bytes(trainer: Trainer) -> int:
+def checkpoint_bytes(train_step: TrainStep) -> int:
     """Before compression."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(train_step.abstract_state))
 
 
 def describe_bytes(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:.2f} MiB"
 
 
-def _scheduled_peak(trainer: Trainer, sizes: dict[str, int]) -> int:
+def _scheduled_peak(train_step: TrainStep, sizes: dict[str, int]) -> int:
     """Loops allocate all their buffers for the whole step. FSDP adds a prefetched layer of each repeated kind."""
-    layers = trainer.profile.layers
+    layers = train_step.profile.layers
     peak = sizes["compute_weights"] + sizes["gradients"] + sizes["activations"]
-    if not _is_fsdp(trainer):
+    if not _is_fsdp(train_step):
         return peak + max(layer.working for layer in layers)
     repeated = {layer.kind: layer.weights for layer in layers if layers.count(layer) > 1}
     prefetched = sum(repeated.values())
     return peak + prefetched + max(layer.weights + layer.working for layer in layers)
 
 
-def _unrolled_peak(trainer: Trainer, sizes: dict[str, int]) -> int:
+def _unrolled_peak(train_step: TrainStep, sizes: dict[str, int]) -> int:
     """Straight-line code frees a layer's activations after its backward pass."""
-    layers, is_fsdp = trainer.profile.layers, _is_fsdp(trainer)
-    is_one_pass = trainer.config.batch.microbatches == 1
+    layers, is_fsdp = train_step.profile.layers, _is_fsdp(train_step)
+    is_one_pass = train_step.layout.microbatches == 1
     saved = itertools.accumulate(layer.input + layer.residuals for layer in layers)
     peaks = [activations + layer.working for activations, layer in zip(saved, layers, strict=True)]
     if is_fsdp:  # Beside its own weights are those of the layer below, and the gradients of the layer above.
@@ -101,18 +101,18 @@ def _unrolled_peak(trainer: Trainer, sizes: dict[str, int]) -> int:
     return (0 if is_fsdp else sizes["compute_weights"]) + max(last, sizes["gradients"] + max(others, default=0))
 
 
-def _optimizer_peak(trainer: Trainer) -> int:
+def _optimizer_peak(train_step: TrainStep) -> int:
     """The gradients, and for Muon also the directions and a batch of whole matrices. AdamW works in place."""
-    state = trainer.abstract_state
-    gradients = _shard_bytes([x for stack, x in state.params.items() if stack not in trainer.frozen_stacks])
-    if not (shapes := muon_shapes(trainer.config, trainer.model)):
+    state = train_step.abstract_state
+    gradients = _shard_bytes([x for stack, x in state.params.items() if stack not in train_step.frozen_stacks])
+    if not (shapes := muon_shapes(train_step.spec.optimizer, train_step.model)):
         return gradients
     largest_matrix = 4 * max(map(math.prod, shapes))
     return 2 * gradients + _MUON_BATCHES_HELD * max(min(gradients, GPU_BATCH_BYTES), largest_matrix)
 
 
-def _is_fsdp(trainer: Trainer) -> bool:
-    return trainer.config.mesh.fsdp and trainer.config.mesh.replicas > 1
+def _is_fsdp(train_step: TrainStep) -> bool:
+    return train_step.layout.fsdp and train_step.layout.data > 1
 
 
 def _shard_bytes(tree: PyTree) -> int:

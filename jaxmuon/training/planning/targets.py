@@ -1,9 +1,9 @@
-"""Kinds of accelerator, and stand-ins for those that a step can be compiled for without having one."""
+"""The device that a plan is for, and stand-ins for those that a step can be compiled for without having one."""
 
 import importlib.util
 import logging
 import math
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -11,24 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxmuon.models.ops import Architecture
-
-
-class Links(NamedTuple):
-    """The bytes a second that a device can send: `fast` within a group of `group_size`, and `network` beyond it."""
-
-    fast: float
-    group_size: int
-    network: float
-
-
-class Target(NamedTuple):
-    """`device_kinds` are as JAX reports them. `peak_flops` is the maker's figure for dense bfloat16 products."""
-
-    device_kinds: tuple[str, ...]
-    architecture: Architecture
-    memory_bytes: int
-    peak_flops: float
-    links: Links
+from jaxmuon.training.cluster.hardware import TARGETS, Links, Target
 
 
 class Figures(NamedTuple):
@@ -46,24 +29,6 @@ class Figures(NamedTuple):
         return any(value is not None for value in self)
 
 
-# NVLink in a host of 8, and a network card for each GPU. For a TPU, both ways round one axis of the largest slice.
-_H100_LINKS, _A100_LINKS = Links(450e9, 8, 50e9), Links(300e9, 8, 25e9)
-TARGETS = {
-    "h100": Target(("NVIDIA H100 80GB HBM3",), "hopper", 84_942_979_072, 989e12, _H100_LINKS),
-    "h200": Target(("NVIDIA H200",), "hopper", 139 * 2**30, 989e12, _H100_LINKS),
-    "a100-40": Target(("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"), "ampere", 40 * 2**30, 312e12, _A100_LINKS),
-    "a100-80": Target(("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"), "ampere", 80 * 2**30, 312e12, _A100_LINKS),
-    "b200": Target(("NVIDIA B200",), "blackwell", 178 * 2**30, 2250e12, Links(900e9, 8, 50e9)),
-    # One GPU of an NVL72 rack, all of which NVLink joins.
-    "gb200": Target(("NVIDIA GB200",), "blackwell", 184 * 2**30, 2500e12, Links(900e9, 72, 50e9)),
-    # It has only PCIe 4.0. Hosts vary, and this one is taken to have 100 Gb/s of network for each GPU.
-    "l40s": Target(("NVIDIA L40S",), "ampere", 44 * 2**30, 362e12, Links(32e9, 8, 12e9)),
-    "v5e": Target(("TPU v5 lite", "TPU v5e"), "tpu", 16 * 2**30, 197e12, Links(90e9, 256, 3e9)),
-    "v5p": Target(("TPU v5", "TPU v5p"), "tpu", 95 * 2**30, 459e12, Links(180e9, 8960, 6e9)),
-    "v6e": Target(("TPU v6 lite", "TPU v6e"), "tpu", 32 * 2**30, 918e12, Links(180e9, 256, 12e9)),
-    # JAX counts each of a chip's two halves as a device, so these are half the chip's figures.
-    "tpu7x": Target(("TPU7x",), "tpu", 96 * 2**30, 1153.5e12, Links(90e9, 2 * 9216, 6e9)),
-}
 _LARGEST_FIGURE = 1e9  # Far above any device's, in the flags' units, so that a figure in bytes or FLOPs is refused.
 _UNITS = {"memory": "GiB", "peak": "TFLOP/s", "link": "GB/s", "network": "GB/s"}
 
@@ -90,15 +55,6 @@ gpu_device_info {{
 """
 
 
-def target_of(device: Any) -> Target | None:
-    return next((target for target in TARGETS.values() if device.device_kind in target.device_kinds), None)
-
-
-def peak_flops(device: Any) -> float | None:
-    target = target_of(device)
-    return target and target.peak_flops
-
-
 def find_target(name: str) -> Target:
     if name not in TARGETS:
         raise ValueError(
@@ -119,7 +75,7 @@ def described_target(name: str, figures: Figures, *, needs_links: bool) -> Targe
         missing = [f"--{flag} ({_UNITS[flag]})" for flag in needed if getattr(figures, flag) is None]
         if missing:
             raise ValueError(f"This device is none of {', '.join(TARGETS)}, so give its {' and '.join(missing)} too.")
-        target = Target((), "other", 0, 0.0, _H100_LINKS)  # Only the search for a layout reads the links.
+        target = Target((), "other", 0, 0.0, TARGETS["h100"].links)  # Only the search for a layout reads the links.
     links = Links(
         fast=_in_base_units(figures.link, 1e9, target.links.fast),
         group_size=figures.link_group or target.links.group_size,

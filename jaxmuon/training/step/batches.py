@@ -9,8 +9,8 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxmuon.data import Packed, Rows
 from jaxmuon.models.batch import Batch, Documents
-from jaxmuon.training.cluster.mesh import BATCH_AXES
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.cluster.layout import BATCH_AXES
+from jaxmuon.training.config.specs import BatchSpec
 
 Samples = Int[Array, "batch seq_and_last_target"]
 """A batch in which each row is one sequence, and every target counts."""
@@ -18,12 +18,12 @@ Samples = Int[Array, "batch seq_and_last_target"]
 _BY_ROW = PartitionSpec(BATCH_AXES)
 
 
-def abstract_batch(config: Config, mesh: Mesh | AbstractMesh) -> PyTree:
+def abstract_batch(batch: BatchSpec, mesh: Mesh | AbstractMesh) -> PyTree:
     """The shapes of what a step takes: `Samples`, or for masked documents and chats a `Batch`."""
-    size, seq_len, sharding = config.batch.size, config.data.seq_len, NamedSharding(mesh, _BY_ROW)
-    if not config.data.has_documents:
-        return jax.ShapeDtypeStruct((size, seq_len + 1), jnp.int32, sharding=sharding)
-    ids: Any = jax.ShapeDtypeStruct((size, seq_len), jnp.int32, sharding=sharding)
+    sharding = NamedSharding(mesh, _BY_ROW)
+    if not batch.has_documents:
+        return jax.ShapeDtypeStruct((batch.size, batch.seq_len + 1), jnp.int32, sharding=sharding)
+    ids: Any = jax.ShapeDtypeStruct((batch.size, batch.seq_len), jnp.int32, sharding=sharding)
     return Batch(ids, ids, ids.update(dtype=jnp.float32), Documents(ids, ids))
 
 

@@ -12,19 +12,18 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Key, PyTree
 
-from jaxmuon.models import PipelineLayer
+from jaxmuon.models import ModelConfig, PipelineLayer
 from jaxmuon.models.axes import MeshAxes
 from jaxmuon.models.family import abstract_model, model_code
 from jaxmuon.models.layers.experts.moe import Router
 from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
+from jaxmuon.models.settings import LossConfig
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
-from jaxmuon.training.cluster.mesh import BATCH_AXES, linked_neighbours
-from jaxmuon.training.config.settings import Config
+from jaxmuon.training.cluster.layout import BATCH_AXES, SEQUENCE_AXES, Layout
+from jaxmuon.training.cluster.mesh import linked_neighbours
+from jaxmuon.training.state import Stacks
 from jaxmuon.training.step.qk_clip import MAX_STATS, sow_largest_logits
 from pipeline import Pipeline, Shared, balanced_layout
-
-Stacks = dict[str, Any]
-"""Variables as the pipeline holds them: like layers' in one `[stage, slot, ...]` array, and a tied one alone."""
 
 _POLICIES: dict[str, Callable[..., Any]] = {
     "full": choices_saveable,
@@ -36,7 +35,7 @@ _POLICIES: dict[str, Callable[..., Any]] = {
 _ROUTED_SLOWNESS = 2.5
 
 
-class StagedModel:
+class PipelinedModel:
     """A run's model as a pipeline of abstract layers. Its input is the tokens and the family's `pipeline_batch`.
 
     `devices_per_host` is for devices that are not there, and so cannot say which of them fast links join.
@@ -54,10 +53,21 @@ class StagedModel:
         sows_logits: Whether they have attention that tells its largest logits.
     """
 
-    def __init__(self, config: Config, mesh: Mesh | AbstractMesh, devices_per_host: int | None = None) -> None:
-        self._config, self._mesh = config, mesh
-        self._axes = _mesh_axes(config, mesh, devices_per_host or linked_neighbours(mesh))
-        self._family = config.model.for_training(config.data.seq_len, config.loss)
+    def __init__(
+        self,
+        family: ModelConfig,
+        loss: LossConfig,
+        seq_len: int,
+        layout: Layout,
+        mesh: Mesh | AbstractMesh,
+        devices_per_host: int | None = None,
+    ) -> None:
+        self._loss = loss
+        self._seq_len = seq_len
+        self._layout = layout
+        self._mesh = mesh
+        self._axes = _mesh_axes(layout, mesh, devices_per_host or linked_neighbours(mesh))
+        self._family = family.for_training(seq_len, loss)
         self._model = abstract_model(self._family, self._axes)
         self.sows_logits = sow_largest_logits(self._model)
         self.variables = variables_by_path(self._model)
@@ -65,7 +75,7 @@ class StagedModel:
         self.layers = self._layers_of(self._model)
         self.costs = {name: active_size(x.module) if x.cost is None else x.cost for name, x in self.layers.items()}
         self.durations = {name: self.costs[name] + _routing_delay(x) for name, x in self.layers.items()}
-        self.chunks = self.balance(mesh.shape["stage"] * config.pipeline.chunks_per_stage)
+        self.chunks = self.balance(mesh.shape["stage"] * layout.chunks_per_stage)
         self.pipe = self.evaluation_pipe = self._pipeline(self.layers)
         self._check_variables()
         self.abstract_params = self.pipe.abstract_params()
@@ -101,7 +111,7 @@ class StagedModel:
 
         Recomputation and the optimizer do not count, and frozen weights count like any others.
         """
-        return 6 * sum(self.costs.values()) + self._family.attention_flops(self._config.data.seq_len, self._config.loss)
+        return 6 * sum(self.costs.values()) + self._family.attention_flops(self._seq_len, self._loss)
 
     @property
     def parameter_count(self) -> int:
@@ -149,28 +159,28 @@ class StagedModel:
 
     def _layers_of(self, model: nnx.Module) -> dict[str, PipelineLayer]:
         with model_code():
-            layers = self._family.pipeline_layers(model, self._config.loss)
+            layers = self._family.pipeline_layers(model, self._loss)
         if not (isinstance(layers, dict) and layers and all(isinstance(x, PipelineLayer) for x in layers.values())):
             raise ValueError("pipeline_layers must return a dict from paths to jaxmuon.models.PipelineLayer.")
         return layers
 
     def _pipeline(self, layers: Mapping[str, PipelineLayer]) -> Pipeline:
-        config = self._config
+        layout = self._layout
         return Pipeline(
             _with_batch(layers),
             _last_output,
             self._mesh,
-            microbatches=config.batch.microbatches,
-            schedule=config.pipeline.schedule,
-            chunks_per_stage=config.pipeline.chunks_per_stage,
+            microbatches=layout.microbatches,
+            schedule=layout.schedule,  # pyright: ignore[reportArgumentType]
+            chunks_per_stage=layout.chunks_per_stage,
             layout=[len(chunk) for chunk in self.chunks],
             costs=list(self.durations.values()),
-            policy=_POLICIES[config.pipeline.recompute],
+            policy=_POLICIES[layout.recompute],
             max_stats=MAX_STATS if self.sows_logits else (),
             batch_axes=BATCH_AXES,
             specs={path: spec for path, x in self.variables.items() if len(spec := declaration_of(x).sharding)},
             layer_axes=self._axes.tensor,
-            shard_weights="layer" if config.mesh.fsdp else True,
+            shard_weights="layer" if layout.fsdp else True,
             in_place=[path for path, x in self.variables.items() if declaration_of(x).in_place],
         )
 
@@ -191,9 +201,7 @@ class StagedModel:
                 raise ValueError(f"{path} of {name} is {variable.dtype}. Build it in float32: `dtype` sets the cast.")
         shardings = [tuple(declaration_of(variable).sharding) for variable in self.variables.values()]
         if self._axes.tensor and "tensor" not in jax.tree.leaves(shardings):
-            raise ValueError(
-                f"mesh.tensor is {self._config.mesh.tensor}, but {name} shards no weight over it. Set it to 1."
-            )
+            raise ValueError(f"mesh.tensor is {self._layout.tensor}, but {name} shards no weight over it. Set it to 1.")
 
 
 @dataclasses.dataclass(frozen=True)  # So that layers with the same `apply` are equal, and share their code.
@@ -226,7 +234,7 @@ def _last_output(outputs: tuple[PyTree, PyTree], targets: None) -> Array:
     return loss
 
 
-def _mesh_axes(config: Config, mesh: Mesh | AbstractMesh, devices_per_host: int) -> MeshAxes:
-    tensor = ("tensor",) if config.mesh.tensor > 1 else ()
-    experts = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1) if config.mesh.expert > 1 else ()
+def _mesh_axes(layout: Layout, mesh: Mesh | AbstractMesh, devices_per_host: int) -> MeshAxes:
+    tensor = tuple(name for name in SEQUENCE_AXES if mesh.shape[name] > 1)
+    experts = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1) if layout.expert > 1 else ()
     return MeshAxes(tensor, experts, devices_per_host if experts and devices_per_host < mesh.size else None)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.step.model import Stacks, StagedModel
+from jaxmuon.training.config.settings import OptimizerConfig
+from jaxmuon.training.state import Stacks
+from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.optimizer import held_weights
 from jaxmuon.training.step.per_weight import rule_names
 from pipeline.checkpoint.parts import members_of
@@ -25,8 +26,8 @@ class Norms:
         layers: The names of those that have weights of their own, in order.
     """
 
-    def __init__(self, config: Config, model: StagedModel) -> None:
-        held, rules = held_weights(config, model), rule_names(config, model)
+    def __init__(self, settings: OptimizerConfig, model: PipelinedModel) -> None:
+        held, rules = held_weights(settings, model), rule_names(settings, model)
         owners = {path: model.owners[path] for path in rules}
         moving = {path: rule for path, rule in rules.items() if path not in held}
         self._by_layer, self._by_rule = _Groups(model, owners), _Groups(model, moving)
@@ -51,7 +52,7 @@ class _Groups:
         sizes: How many numbers each has.
     """
 
-    def __init__(self, model: StagedModel, groups: Mapping[str, str]) -> None:
+    def __init__(self, model: PipelinedModel, groups: Mapping[str, str]) -> None:
         position = {layer: n for n, layer in enumerate(model.layers)}
         in_order = sorted(groups, key=lambda path: position[model.owners[path]])
         self.names = list(dict.fromkeys(groups[path] for path in in_order))

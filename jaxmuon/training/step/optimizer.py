@@ -9,88 +9,86 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import PyTree
 
 import jaxmuon
 from jaxmuon.models.ops import Architecture, Kernels
 from jaxmuon.optim import leaves_by_path, map_with_path, matrix_shapes
 from jaxmuon.training.config.ops import MUON_OP
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.step.model import StagedModel
+from jaxmuon.training.config.settings import OptimizerConfig
+from jaxmuon.training.config.specs import Schedule, StepSpec
+from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.per_weight import lr_ratios, trained_mask, update_rules, weight_decays
-from jaxmuon.training.step.schedules import Peaks, build_schedule
+from jaxmuon.training.step.schedules import PeakLearningRates, build_schedule
 
 MUON_KERNELS: dict[Architecture | None, str] = {"hopper": "Mosaic symmetric product", "tpu": "Pallas symmetric product"}
 _PASSED_ON = {"cautious_decay", "nesterov", "scaling", "scale", "normuon_beta", "adam_b1", "adam_b2", "adam_eps"}
 
 
 def build_optimizer(
-    config: Config,
-    model: StagedModel,
+    spec: StepSpec,
+    model: PipelinedModel,
     moments_since: Mapping[str, int],
     kernel: bool = False,
-    start: int = 0,
-    peaks: Peaks | None = None,
+    peaks: PeakLearningRates | None = None,
 ) -> optax.GradientTransformation:
-    """Its schedules begin at the count `start`. The `peaks` may be traced, and are by default the config's."""
-    pipe, frozen, clip_norm = model.pipe, frozen_slots(config, model), config.optimizer.clip_norm
-    starts = pipe.stack_options(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
+    """The `peaks` may be traced, and are by default those of the settings."""
+    settings = spec.optimizer
+    by_stack = model.pipe.stack_options
+    frozen = frozen_slots(settings, model)
+    ratios = by_stack(lr_ratios(settings, model))
+    rules = _stack_rules(settings, model)
+    starts = by_stack(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
     tx = jaxmuon.muon(
-        lr_ratio={stack: x * ~frozen[stack] for stack, x in pipe.stack_options(lr_ratios(config, model)).items()},
-        rules={
-            stack: jaxmuon.Frozen() if frozen[stack].all() else x for stack, x in _stack_rules(config, model).items()
-        },
-        weight_decay=_scheduled_decays(config, pipe.stack_options(weight_decays(config, model)), start),
+        lr_ratio={stack: ratio * ~frozen[stack] for stack, ratio in ratios.items()},
+        rules={stack: jaxmuon.Frozen() if frozen[stack].all() else rule for stack, rule in rules.items()},
+        weight_decay=_scheduled_decays(settings, spec.schedule, by_stack(weight_decays(settings, model))),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
-        shardings=pipe.shardings,
-        **_common_options(config, peaks or Peaks.of(config), kernel, start),
+        shardings=model.pipe.shardings,
+        **_common_options(spec, peaks or PeakLearningRates.of(settings), kernel),
     )
-    clip = optax.identity() if clip_norm is None else jaxmuon.clip_by_global_norm(clip_norm)
+    clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
 
 
-def describe_weights(config: Config, model: StagedModel) -> str:
+def describe_weights(spec: StepSpec, model: PipelinedModel) -> str:
     """A table of what each weight gets, at the end of the warm-up."""
+    settings = spec.optimizer
     rules = jax.tree.map(
         lambda rule, is_trained: rule if is_trained else jaxmuon.Frozen(),
-        update_rules(config, model),
-        trained_mask(config, model),
+        update_rules(settings, model),
+        trained_mask(settings, model),
     )
     return jaxmuon.describe(
         model.abstract_params,
-        step=max(config.optimizer.warmup_steps - 1, 0),
+        step=max(settings.warmup_steps - 1, 0),
         rules=rules,
-        lr_ratio=lr_ratios(config, model),
-        weight_decay=_scheduled_decays(config, weight_decays(config, model)),
-        **_common_options(config, Peaks.of(config), kernel=False),
+        lr_ratio=lr_ratios(settings, model),
+        weight_decay=_scheduled_decays(settings, spec.schedule, weight_decays(settings, model)),
+        **_common_options(spec, PeakLearningRates.of(settings), kernel=False),
     )
 
 
-def update_count(state: Mapping[str, Any]) -> Int[Array, ""]:
-    """The steps that were not skipped."""
-    return state["muon"].count
-
-
-def frozen_slots(config: Config, model: StagedModel) -> dict[str, Any]:
+def frozen_slots(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, Any]:
     """For each stack, which of its weights are frozen, as booleans `[stage, slot]`. Padding counts as frozen."""
-    return jax.tree.map(np.logical_not, model.pipe.stack_options(trained_mask(config, model)))
+    return jax.tree.map(np.logical_not, model.pipe.stack_options(trained_mask(settings, model)))
 
 
-def held_weights(config: Config, model: StagedModel) -> set[str]:
+def held_weights(settings: OptimizerConfig, model: PipelinedModel) -> set[str]:
     """Those that must keep their bits: frozen, or at a ratio of 0."""
-    trained, ratios = leaves_by_path(trained_mask(config, model)), leaves_by_path(lr_ratios(config, model))
+    trained, ratios = leaves_by_path(trained_mask(settings, model)), leaves_by_path(lr_ratios(settings, model))
     return {path for path, ratio in ratios.items() if not (ratio and trained[path])}
 
 
-def muon_shapes(config: Config, model: StagedModel) -> list[tuple[int, int]]:
+def muon_shapes(settings: OptimizerConfig, model: PipelinedModel) -> list[tuple[int, int]]:
     """The distinct shapes of the matrices that Muon orthogonalises."""
-    return list(muon_matrices(config, model))
+    return list(muon_matrices(settings, model))
 
 
-def muon_matrices(config: Config, model: StagedModel) -> dict[tuple[int, int], int]:
+def muon_matrices(settings: OptimizerConfig, model: PipelinedModel) -> dict[tuple[int, int], int]:
     """How many matrices of each shape Muon orthogonalises."""
     counts = collections.Counter()
-    for path, rule in leaves_by_path(update_rules(config, model)).items():
+    for path, rule in leaves_by_path(update_rules(settings, model)).items():
         if isinstance(rule, jaxmuon.Muon):
             weight = model.variables[path].shape
             shapes = matrix_shapes(weight, rule)
@@ -103,36 +101,37 @@ def uses_muon_kernel(kernels: Kernels) -> bool:
     return kernels.architecture in MUON_KERNELS and kernels.allows(MUON_OP, MUON_KERNELS[kernels.architecture])
 
 
-def newton_schulz(config: Config, kernel: bool) -> jaxmuon.NewtonSchulz:
-    settings = config.optimizer.newton_schulz.model_dump()
-    dtype = settings.pop("dtype") or ("float32" if config.dtype == "float32" else None)
+def newton_schulz(spec: StepSpec, kernel: bool) -> jaxmuon.NewtonSchulz:
+    settings = spec.optimizer.newton_schulz.model_dump()
+    dtype = settings.pop("dtype") or ("float32" if spec.dtype == "float32" else None)
     return jaxmuon.NewtonSchulz(**settings, dtype=dtype and jnp.dtype(dtype), kernel=kernel)
 
 
-def _common_options(config: Config, peaks: Peaks, kernel: bool, start: int = 0) -> dict[str, Any]:
+def _common_options(spec: StepSpec, peaks: PeakLearningRates, kernel: bool) -> dict[str, Any]:
     """The arguments of `muon` that are the same for all weights."""
-    settings = config.optimizer
+    settings = spec.optimizer
     momentum = settings.momentum
     if settings.momentum_warmup_steps:
         momentum = optax.linear_schedule(settings.initial_momentum, momentum, settings.momentum_warmup_steps)
     return settings.model_dump(include=_PASSED_ON) | {
-        "learning_rate": build_schedule(config, peaks.muon, start),
-        "adam_learning_rate": build_schedule(config, peaks.adam, start),
+        "learning_rate": build_schedule(settings, spec.schedule, peaks.muon),
+        "adam_learning_rate": build_schedule(settings, spec.schedule, peaks.adam),
         "momentum": momentum,
-        "newton_schulz": newton_schulz(config, kernel),
+        "newton_schulz": newton_schulz(spec, kernel),
         "mu_dtype": None if settings.mu_dtype == "float32" else settings.mu_dtype,
     }
 
 
-def _scheduled_decays(config: Config, decays: PyTree, start: int = 0) -> Any:
-    if (final := config.optimizer.final_weight_decay_fraction) == 1:
+def _scheduled_decays(settings: OptimizerConfig, schedule: Schedule, decays: PyTree) -> Any:
+    final = settings.final_weight_decay_fraction
+    if final == 1:
         return decays
-    fraction = optax.linear_schedule(1.0, final, (config.total_steps or 1) - 1, start)
+    fraction = optax.linear_schedule(1.0, final, (schedule.total_steps or 1) - 1, schedule.start)
     return jaxmuon.Scheduled(lambda step: jax.tree.map(lambda decay: decay * fraction(step), decays))
 
 
-def _stack_rules(config: Config, model: StagedModel) -> dict[str, Any]:
-    rules = update_rules(config, model)
+def _stack_rules(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, Any]:
+    rules = update_rules(settings, model)
     try:
         return model.pipe.stack_options(rules)
     except ValueError as error:

@@ -9,12 +9,12 @@ from jaxtyping import PyTree
 import jaxmuon
 from jaxmuon.models.weights import Declaration, declaration_of
 from jaxmuon.optim import leaves_by_path, map_with_path, match_globs, resolve_argument
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.step.model import StagedModel
+from jaxmuon.training.config.settings import OptimizerConfig
+from jaxmuon.training.step.model import PipelinedModel
 
 
-def trained_mask(config: Config, model: StagedModel) -> PyTree:
-    frozen = _by_globs("frozen", config, model, default=False)
+def trained_mask(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
+    frozen = _by_globs("frozen", settings, model, default=False)
 
     def is_trained(path: str, _: Any) -> bool:
         return not frozen[path] and declaration_of(model.variables[path]).rule != jaxmuon.Frozen()
@@ -27,25 +27,23 @@ def trained_mask(config: Config, model: StagedModel) -> PyTree:
     return trained
 
 
-def lr_ratios(config: Config, model: StagedModel) -> PyTree:
-    ratios, depths = _by_globs("lr_ratio", config, model, default=1.0), model.depths()
-    return map_with_path(
-        lambda path, _: ratios[path] * config.optimizer.layer_decay ** depths[path], model.abstract_params
-    )
+def lr_ratios(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
+    ratios, depths = _by_globs("lr_ratio", settings, model, default=1.0), model.depths()
+    return map_with_path(lambda path, _: ratios[path] * settings.layer_decay ** depths[path], model.abstract_params)
 
 
-def weight_decays(config: Config, model: StagedModel) -> PyTree:
-    ratios = _by_globs("weight_decay_ratio", config, model, default=None)
+def weight_decays(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
+    ratios = _by_globs("weight_decay_ratio", settings, model, default=None)
 
     def decay(path: str, weight: Any) -> float:
-        return config.optimizer.weight_decay * (weight.ndim > 1 if ratios[path] is None else ratios[path])
+        return settings.weight_decay * (weight.ndim > 1 if ratios[path] is None else ratios[path])
 
     return map_with_path(decay, model.abstract_params)
 
 
-def update_rules(config: Config, model: StagedModel) -> PyTree:
-    plain, settings = model.abstract_params, config.optimizer
-    names, on_sphere = _by_globs("rules", config, model, None), _by_globs("hyperball", config, model, False)
+def update_rules(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
+    plain = model.abstract_params
+    names, on_sphere = _by_globs("rules", settings, model, None), _by_globs("hyperball", settings, model, False)
 
     def declared(path: str, _: Any) -> Any:
         is_adamw = (names[path] or settings.name) == "adamw"
@@ -70,18 +68,18 @@ def update_rules(config: Config, model: StagedModel) -> PyTree:
     return resolve_argument("optimizer.rules", map_with_path(configured, rules), plain, default=None)
 
 
-def rule_names(config: Config, model: StagedModel) -> dict[str, str]:
+def rule_names(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, str]:
     """For each weight's path, `muon`, `normuon`, `adamw` or `frozen`."""
 
     def name(rule: Any) -> str:
         return "normuon" if isinstance(rule, jaxmuon.Muon) and rule.normuon else type(rule).__name__.lower()
 
-    return {path: name(rule) for path, rule in leaves_by_path(update_rules(config, model)).items()}
+    return {path: name(rule) for path, rule in leaves_by_path(update_rules(settings, model)).items()}
 
 
-def _by_globs(key: str, config: Config, model: StagedModel, default: Any) -> dict[str, Any]:
+def _by_globs(key: str, settings: OptimizerConfig, model: PipelinedModel, default: Any) -> dict[str, Any]:
     """For each weight's path, its value under a setting that maps globs to values."""
-    globs = jaxmuon.by_path(getattr(config.optimizer, key))
+    globs = jaxmuon.by_path(getattr(settings, key))
     paths = leaves_by_path(model.abstract_params)
     return dict.fromkeys(paths, default) | match_globs(f"optimizer.{key}", globs, paths, hidden=())
 

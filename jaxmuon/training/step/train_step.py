@@ -29,16 +29,16 @@ from jaxmuon.models.ops import (
 )
 from jaxmuon.models.weights import dtype_of
 from jaxmuon.optim import leaves_by_path
-from jaxmuon.training.cluster.mesh import BATCH_AXES
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.state import TrainState
+from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
+from jaxmuon.training.config.specs import StepSpec
+from jaxmuon.training.state import Stacks, StateSpec, TrainState, update_count
 from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices
 from jaxmuon.training.step.compiler import Options, exchange_options, step_options
-from jaxmuon.training.step.model import Stacks, StagedModel
+from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.norms import Norms
-from jaxmuon.training.step.optimizer import build_optimizer, frozen_slots, held_weights, update_count, uses_muon_kernel
+from jaxmuon.training.step.optimizer import build_optimizer, frozen_slots, held_weights, uses_muon_kernel
 from jaxmuon.training.step.qk_clip import QkClip, largest_logit
-from jaxmuon.training.step.schedules import Peaks, build_schedule
+from jaxmuon.training.step.schedules import PeakLearningRates, build_schedule
 from pipeline.checkpoint.parts import with_shardings
 
 Metrics = dict[str, Shaped[Array, "..."]]
@@ -60,46 +60,48 @@ class CompiledStep(NamedTuple):
     """A program that serves any learning rate, and this run's rates."""
 
     program: jax.stages.Compiled
-    peaks: Peaks
+    peaks: PeakLearningRates
 
     def __call__(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
         return self.program(state, batch, self.peaks)
 
 
-def available_kernels(config: Config, architecture: Architecture) -> Kernels:
-    if isinstance(config.kernels, dict):
-        return Kernels(architecture, ops_off=frozenset(op for op, mode in config.kernels.items() if mode == "xla"))
-    return Kernels(architecture if config.kernels == "auto" else None)
+def available_kernels(setting: str | Mapping[str, str], architecture: Architecture) -> Kernels:
+    """Under that value of `kernels`."""
+    if isinstance(setting, str):
+        return Kernels(architecture if setting == "auto" else None)
+    return Kernels(architecture, ops_off=frozenset(op for op, mode in setting.items() if mode == "xla"))
 
 
-class Trainer:
+class TrainStep:
     """Holds no arrays, and compiles nothing until it is used.
 
     A resumed run has had `updates`, and `moments_since` counts those before each trained weight's moments began.
-    `kernels` are by default all that the mesh's devices have, unchecked: see `kernel_choice.py`. The schedule begins
-    after `schedule_start` updates, which a branch has inherited. `devices_per_host` is as in `StagedModel`.
+    `kernels` are by default all that the mesh's devices have, unchecked: see `kernels/choice.py`. `devices_per_host` is
+    as in `PipelinedModel`.
     """
 
     def __init__(
         self,
-        config: Config,
+        spec: StepSpec,
+        layout: Layout,
         mesh: Mesh | AbstractMesh,
         updates: int = 0,
         moments_since: Mapping[str, int] = {},
         kernels: Kernels | None = None,
-        schedule_start: int = 0,
         devices_per_host: int | None = None,
     ) -> None:
-        self.config, self.schedule_start = config, schedule_start
+        self.spec = spec
+        self.layout = layout
         self.mesh: Any = mesh
         self._devices_per_host = devices_per_host
-        self.kernels = kernels or available_kernels(config, architecture_of(self.mesh.devices.flat[0]))
+        self.kernels = kernels or available_kernels(spec.kernels, architecture_of(self.mesh.devices.flat[0]))
         self._dry_runs: dict[Kernels, DryRun] = {}
-        self.model = StagedModel(config, mesh, devices_per_host)
+        self.model = PipelinedModel(spec.model, spec.loss, spec.batch.seq_len, layout, mesh, devices_per_host)
         self.pipe = self.model.pipe
-        self._microbatches = config.batch.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+        self._microbatches = layout.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         places = self.pipe.places
-        self._frozen = frozen_slots(config, self.model)
+        self._frozen = frozen_slots(spec.optimizer, self.model)
         self.frozen_stacks = [stack for stack, slots in self._frozen.items() if slots.all()]
         self.moments_since = {
             path: moments_since.get(path, updates)
@@ -108,17 +110,20 @@ class Trainer:
         }
         self._stacks_with_frozen = {place.stack for path, place in places.items() if path not in self.moments_since}
         self.compute_dtypes = {
-            place.stack: dtype_of(self.model.variables[path], config.dtype) for path, place in places.items()
+            place.stack: dtype_of(self.model.variables[path], spec.dtype) for path, place in places.items()
         }
-        self.peaks = Peaks.of(config)
+        self.peaks = PeakLearningRates.of(spec.optimizer)
         self._tx = self._optimizer(self.peaks)
-        limit = config.optimizer.qk_clip
-        self._qk_clip = QkClip(limit, self.model.layers, places, held_weights(config, self.model)) if limit else None
+        limit = spec.optimizer.qk_clip
+        self._qk_clip = (
+            QkClip(limit, self.model.layers, places, held_weights(spec.optimizer, self.model)) if limit else None
+        )
 
         params, model_state = self.pipe.abstract_stacks()
         shapes = jax.eval_shape(self._start, params, model_state)
         self.abstract_state = with_shardings(shapes, params | model_state, places, mesh)
-        self.abstract_batch = abstract_batch(config, mesh)
+        self.abstract_batch = abstract_batch(spec.batch, mesh)
+        self.state_spec = StateSpec(self.abstract_state, places, self.moments_since)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = NamedSharding(mesh, PartitionSpec())
@@ -136,12 +141,12 @@ class Trainer:
 
     @property
     def compiler_options(self) -> Options:
-        mesh = self.config.mesh
-        return step_options(self.mesh, has_fsdp=mesh.fsdp, has_exchange=mesh.expert > 1, is_small=self._is_small)
+        layout = self.layout
+        return step_options(self.mesh, has_fsdp=layout.fsdp, has_exchange=layout.expert > 1, is_small=self._is_small)
 
     @property
     def _is_small(self) -> bool:
-        return self.model.parameter_count * self.config.batch.size * self.config.data.seq_len < _SMALL_STEP
+        return self.model.parameter_count * self.spec.batch.tokens < _SMALL_STEP
 
     def compile_init(self) -> jax.stages.Compiled:
         options = self.compiler_options
@@ -160,7 +165,7 @@ class Trainer:
 
     @functools.cached_property
     def norms(self) -> Norms:
-        return Norms(self.config, self.model)
+        return Norms(self.spec.optimizer, self.model)
 
     @property
     def dry_run(self) -> DryRun:
@@ -175,12 +180,10 @@ class Trainer:
             self._dry_runs[kernels] = DryRun(working_bytes, calls)
         return self._dry_runs[kernels]
 
-    def with_kernels(self, kernels: Kernels) -> "Trainer":
+    def with_kernels(self, kernels: Kernels) -> "TrainStep":
         if kernels == self.kernels:
             return self
-        return Trainer(
-            self.config, self.mesh, 0, self.moments_since, kernels, self.schedule_start, self._devices_per_host
-        )
+        return TrainStep(self.spec, self.layout, self.mesh, 0, self.moments_since, kernels, self._devices_per_host)
 
     @functools.cached_property
     def profile(self) -> Any:
@@ -195,7 +198,7 @@ class Trainer:
     def tracing(self) -> Iterator[None]:
         """The settings under which the model is traced."""
         # Accelerators round the operands of a float32 product unless told not to.
-        precision = "highest" if self.config.dtype == "float32" else "default"
+        precision = "highest" if self.spec.dtype == "float32" else "default"
         with jax.default_matmul_precision(precision), use_kernels(self.kernels):
             yield
 
@@ -204,21 +207,21 @@ class Trainer:
         batch = as_batch(batch)
         batch = batch._replace(weights=with_mean_one(batch.weights))
         with model_code():
-            inputs = batch.tokens, self.config.model.pipeline_batch(batch, self.config.loss)
+            inputs = batch.tokens, self.spec.model.pipeline_batch(batch, self.spec.loss)
         params = {stack: weights.astype(self.compute_dtypes[stack]) for stack, weights in state.params.items()}
         updates = 0 if state.optimizer is None else update_count(state.optimizer)
         key = jax.random.fold_in(self._key(), updates) if self.model.is_random else None
         return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
 
-    def place(self, rows: Rows) -> Samples | Batch:
+    def shard_batch(self, rows: Rows) -> Samples | Batch:
         """From this process's rows to the whole batch, on the devices."""
-        return on_devices(rows, self.config.batch.size, self.mesh)
+        return on_devices(rows, self.spec.batch.size, self.mesh)
 
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
         """The sum of each batch's next-token loss times its share."""
         total, running = 0.0, (0.0, 0.0)
         for rows, share, _ in batches:  # The devices start on a batch before the host waits for the one before.
-            finished, running = running, (share, self.evaluate(state, self.place(rows)))
+            finished, running = running, (share, self.evaluate(state, self.shard_batch(rows)))
             total += finished[0] * float(finished[1])
         return total + running[0] * float(running[1])
 
@@ -228,11 +231,11 @@ class Trainer:
         return self._model_metrics(loss, stats)["lm_loss"]
 
     def _key(self) -> Key[Array, ""]:
-        return jax.random.key(self.config.seed)
+        return jax.random.key(self.spec.seed)
 
-    def _optimizer(self, peaks: Peaks) -> Any:
+    def _optimizer(self, peaks: PeakLearningRates) -> Any:
         has_kernel = uses_muon_kernel(self.kernels)
-        return build_optimizer(self.config, self.model, self.moments_since, has_kernel, self.schedule_start, peaks)
+        return build_optimizer(self.spec, self.model, self.moments_since, has_kernel, peaks)
 
     def _init(self) -> TrainState:
         return self._start(*self.model.init(self._key()))
@@ -240,7 +243,7 @@ class Trainer:
     def _start(self, params: Stacks, model_state: Stacks) -> TrainState:
         return TrainState(params, model_state, self._tx.init(params))
 
-    def _step(self, state: TrainState, batch: Samples | Batch, peaks: Peaks) -> tuple[TrainState, Metrics]:
+    def _step(self, state: TrainState, batch: Samples | Batch, peaks: PeakLearningRates) -> tuple[TrainState, Metrics]:
         with self.tracing():
             arguments = self.pipeline_arguments(state, batch)
             (loss, stats), grads = self.pipe.value_and_grad(**arguments, frozen=self.frozen_stacks)
@@ -253,7 +256,7 @@ class Trainer:
 
         norm = jaxmuon.global_norm(grads)
         is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        rate = build_schedule(self.config, peaks.muon, self.schedule_start)(update_count(state.optimizer))
+        rate = build_schedule(self.spec.optimizer, self.spec.schedule, peaks.muon)(update_count(state.optimizer))
         metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
         metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
         metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": jnp.float32(rate), "skipped": ~is_finite}
@@ -263,7 +266,7 @@ class Trainer:
         metrics = {}
         if self.model.sows_logits:
             metrics["max_attention_logit"] = largest_logit(stats)
-        if self.config.data.format == "chat":
+        if self.spec.batch.is_chat:
             metrics["trained_tokens"] = jnp.count_nonzero(as_batch(batch).weights)
         return metrics
 
@@ -276,7 +279,7 @@ class Trainer:
 
     def _model_metrics(self, loss: Float[Array, ""], stats: Mapping[str, PyTree]) -> Metrics:
         with model_code():
-            metrics = self.config.model.metrics(stats, self._microbatches)
+            metrics = self.spec.model.metrics(stats, self._microbatches)
         if taken := metrics.keys() & (_STEP_METRICS | _RUN_METRICS):
             raise ValueError(f"The model sows or logs {min(taken)}, as the trainer does. Give it another name.")
         return {"lm_loss": loss} | metrics
@@ -286,7 +289,7 @@ class Trainer:
             return model_state
         before = leaves_by_path(self.pipe.unstack(model_state))
         with model_code():
-            after = self.config.model.after_step(before, stats, self._microbatches, self.config.loss)
-        held = held_weights(self.config, self.model)
+            after = self.spec.model.after_step(before, stats, self._microbatches, self.spec.loss)
+        held = held_weights(self.spec.optimizer, self.model)
         kept = {path: before[path] for path, weights in self.model.router_states.items() if weights <= held}
         return self.pipe.stack(before | after | kept)

@@ -15,7 +15,7 @@ from jaxmuon.data import ChatRules, ChatTemplate, find_chat_files, load_tokenize
 from jaxmuon.data.chat import chats
 from jaxmuon.data.chat import masks as chat_masks
 from jaxmuon.data.files import documents
-from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.text import prepare
 
 HERE = Path(__file__).parents[2] / "fixtures"
@@ -97,7 +97,7 @@ def assert_recorded(source, cases):
 @pytest.mark.parametrize("longest_whole", [2**20, 10])
 def test_tokens_and_masks_are_those_of_transformers(tokenizer_with, open_records, monkeypatch, name, longest_whole):
     monkeypatch.setattr(chat_masks, "_LONGEST_WHOLE", longest_whole)
-    monkeypatch.setattr(documents, "FRAGMENT_SIZE", 100)
+    monkeypatch.setattr(documents, "CHUNK_SIZE", 100)
     monkeypatch.setattr(prepare, "_BATCH_SIZE", 300)  # A chat then spans several batches.
     tokenizer, cases = tokenizer_with(EVERYTHING, name), [case for case in CASES if case["tokenizer"] == name]
     assert_recorded(open_records(tokenizer, *cases, ignored_fields=["trained"]), cases)
@@ -413,8 +413,8 @@ def test_a_class_of_transformers_splits_chats_and_text_its_own_way(tokenizer_wit
     spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [letters, spec["pre_tokenizer"]]}
     tokenizer = tokenizer_with(" the", files={"tokenizer.json": json.dumps(spec)}, tokenizer_class=name)
     assert len(ChatTemplate(tokenizer).prompt([user("a")])) == 1
-    assert len(tokenizer.encode([Fragment("", " the", is_last=True)])[0]) == 1
-    assert len(load_tokenizer(tokenizer.name, classes=[]).encode([Fragment("", " the", is_last=True)])[0]) > 1
+    assert len(tokenizer.encode([TextChunk("", " the", is_last=True)])[0]) == 1
+    assert len(load_tokenizer(tokenizer.name, classes=[]).encode([TextChunk("", " the", is_last=True)])[0]) > 1
 
 
 def test_chats_are_numbered_without_gaps(tokenizer_with, open_records):

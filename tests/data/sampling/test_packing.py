@@ -8,7 +8,7 @@ import pytest
 from corpora import all_samples, corpus_of, split_samples
 
 from jaxmuon.data.sampling.batches import held_out_batches, shuffled_batches
-from jaxmuon.data.sampling.order import Reading
+from jaxmuon.data.sampling.order import Cursor
 from jaxmuon.data.sampling.packed import best_fit
 from jaxmuon.data.text.pairs import open_pair
 
@@ -69,14 +69,14 @@ def test_best_fit_fills_rows_without_overflowing_them():
 
 def read_in_phases(corpus, phases):
     """The targets of each phase, which is a `seq_len`, a seed and a number of samples."""
-    readings, targets = [], []
+    cursors, targets = [], []
     for seq_len, seed, count in phases:
         source, _ = split_samples(corpus, seq_len, 0)
-        if not readings or (readings[-1].cut.seq_len, readings[-1].seed) != (seq_len, seed):
-            readings.append(Reading(source.cut, seed, 0))
-        batches = shuffled_batches([source], 1, seed, readings=[readings])
+        if not cursors or (cursors[-1].split.seq_len, cursors[-1].seed) != (seq_len, seed):
+            cursors.append(Cursor(source.split, seed, 0))
+        batches = shuffled_batches([source], 1, seed, cursors=[cursors])
         targets.append([target for n in range(count) for target in batches[n][0, 1:].tolist()])
-        readings[-1] = readings[-1]._replace(drawn=readings[-1].drawn + count)
+        cursors[-1] = cursors[-1]._replace(drawn=cursors[-1].drawn + count)
     return targets
 
 

@@ -155,7 +155,7 @@ def test_a_bad_file_is_explained_and_leaves_the_earlier_pair(tmp_path, name, con
 
 @pytest.mark.parametrize(("name", "end"), [("byte_level", 0), ("prefixed", 2)])
 def test_a_document_in_fragments_has_the_tokens_of_the_whole(name, end, data_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "FRAGMENT_SIZE", 100)
+    monkeypatch.setattr(documents, "CHUNK_SIZE", 100)
     text = "The update of a matrix,  is orthogonal.\n\n    Each (step) moves it.\nweights\n" * 50
     (tmp_path / "a.jsonl").write_text(f"{json.dumps({'text': text})}\n" * 2)
     spec = json.loads((data_dir / "tokenizers" / name / "tokenizer.json").read_bytes()) | {"truncation": None}

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from jaxmuon.data.files.documents import Fragment
+from jaxmuon.data.files.documents import TextChunk
 from jaxmuon.data.tokenizers.tokenizer import load_tokenizer
 
 END = {"content": "<end>", "special": True}
@@ -34,7 +34,7 @@ def document(folder, text):
     for name, content in (original.files | {"config.json": b'{"model_type": "gpt2", "eos_token_id": 1}'}).items():
         (copy / name).write_bytes(content)
     first, second = (
-        [*tokenizer.start, *tokenizer.encode([Fragment("", text, True)])[0].tolist(), *tokenizer.end]
+        [*tokenizer.start, *tokenizer.encode([TextChunk("", text, True)])[0].tolist(), *tokenizer.end]
         for tokenizer in (original, load_tokenizer(str(copy)))
     )
     assert first == second
@@ -86,7 +86,7 @@ def test_an_early_llama_is_rebuilt_as_transformers_does(folder_of, legacy, after
 
 def test_gpt2s_prefix_space_is_applied(folder_of, data_dir):
     folder = folder_of("byte_level", tokenizer_config={"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
-    (spaced,) = load_tokenizer(str(data_dir / "tokenizers" / "byte_level")).encode([Fragment("", " the", True)])
+    (spaced,) = load_tokenizer(str(data_dir / "tokenizers" / "byte_level")).encode([TextChunk("", " the", True)])
     assert document(folder, "the")[: len(spaced)] == spaced.tolist()
 
 

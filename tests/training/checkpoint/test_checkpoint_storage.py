@@ -20,17 +20,16 @@ import jax
 import numpy as np
 import pytest
 import tensorstore as ts
+from steps import step_of
 
 from jaxmuon.cli import main
 from jaxmuon.training import export, train
 from jaxmuon.training.checkpoint import save, storage
 from jaxmuon.training.checkpoint.checksums import checksums, host_checksum
-from jaxmuon.training.checkpoint.restore import SavedStep
+from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.storage import saved_steps
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.state import to_parts
-from jaxmuon.training.step.train_step import Trainer
 from pipeline.checkpoint import paths, stored_stack
 from pipeline.checkpoint.parts import UNSTACKED
 
@@ -39,32 +38,38 @@ MODEL |= {"intermediate_size": 2048, "num_hidden_layers": 5}  # On two stages, o
 WEIGHT_BYTES = 4 * 16 * 2048
 
 
+def config_for(*overrides):
+    return load_config({"extends": "glm5-tiny", "model": MODEL, "output_dir": "a"}, overrides)
+
+
 @functools.cache
-def trainer_for(*overrides):
-    config = load_config({"extends": "glm5-tiny", "model": MODEL, "output_dir": "a"}, ["checkpoint.keep=1", *overrides])
-    return Trainer(config, build_mesh(config, jax.process_count()))
+def step_for(*overrides):
+    return step_of(config_for(*overrides), jax.process_count())
 
 
-def random_arrays(trainer):
+def random_arrays(train_step):
     random = np.random.default_rng(0)
-    return jax.tree.map(lambda x: np.asarray(9 * random.random(x.shape), x.dtype), trainer.abstract_state)
+    return jax.tree.map(lambda x: np.asarray(9 * random.random(x.shape), x.dtype), train_step.abstract_state)
 
 
 def save_steps(run, *steps, layout=("mesh.stage=2",)):
-    trainer = trainer_for(*layout)
+    train_step = step_for(*layout)
     state = jax.tree.map(
         lambda x, like: jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__),
-        random_arrays(trainer),
-        trainer.abstract_state,
+        random_arrays(train_step),
+        train_step.abstract_state,
     )
-    with contextlib.closing(save.Saver(run / "checkpoints", trainer)) as saver:
+    settings = config_for(*layout).model_dump(mode="json")
+    with contextlib.closing(
+        save.CheckpointWriter(run / "checkpoints", train_step.state_spec, settings, keep=1)
+    ) as writer:
         for step in steps:
-            saver.save(step, state, [])
+            writer.save(step, state, [])
 
 
 def assert_restores(checkpoint, *layout, saved_as=("mesh.stage=2",)):
-    before, now = trainer_for(*saved_as), trainer_for(*layout)
-    stored, restored = to_parts(random_arrays(before)), to_parts(SavedStep(checkpoint).restore(now))
+    before, now = step_for(*saved_as), step_for(*layout)
+    stored, restored = to_parts(random_arrays(before)), to_parts(CheckpointReader(checkpoint).restore(now.state_spec))
     for path in now.moments_since:
         old, new = before.pipe.places[path], now.pipe.places[path]
         for part in (part for part in stored.keys() - {UNSTACKED} if old.stack in stored[part]):
@@ -83,7 +88,7 @@ def run(tmp_path_factory):
 
 
 def open_stack(checkpoint, suffix="up_proj/kernel"):
-    (name,) = {place.stack for path, place in trainer_for("mesh.stage=2").pipe.places.items() if path.endswith(suffix)}
+    (name,) = {place.stack for path, place in step_for("mesh.stage=2").pipe.places.items() if path.endswith(suffix)}
     files = {"driver": "ocdbt", "base": f"file://{checkpoint}/state/", "path": f"params.{name}"}
     return ts.open({"driver": "zarr3", "kvstore": files}).result()
 
@@ -125,7 +130,7 @@ def test_another_layout_reads_each_shard_of_each_weight_once(run, monkeypatch):
     monkeypatch.setattr(stored_stack, "_BLOCK_BYTES", 1)  # A weight is then read in several blocks.
     assert_restores(run / "checkpoints" / "1", "mesh.stage=3", "mesh.data=2", "batch.size=12", "batch.microbatches=3")
     assert max(sizes) == WEIGHT_BYTES
-    assert sum(sizes) <= sum(x.nbytes for x in jax.tree.leaves(random_arrays(trainer_for("mesh.stage=2"))))
+    assert sum(sizes) <= sum(x.nbytes for x in jax.tree.leaves(random_arrays(step_for("mesh.stage=2"))))
 
 
 def test_the_variants_state_moves_to_another_layout(tmp_path):
@@ -139,10 +144,10 @@ def test_damage_to_any_slot_is_noticed(run, tmp_path, slot):
     checkpoint = shutil.copytree(run / "checkpoints" / "1", tmp_path / "1")
     open_stack(checkpoint)[(*slot, 3, 1500)] = 10
     with pytest.raises(OSError, match="up_proj/kernel in params does not match its checksum"):
-        dict(SavedStep(checkpoint).weights())
+        dict(CheckpointReader(checkpoint).weights())
     with pytest.raises(OSError, match="up_proj/kernel in params does not match its checksum"):
-        SavedStep(checkpoint).restore(
-            trainer_for("mesh.stage=3", "mesh.data=2", "batch.size=12", "batch.microbatches=3")
+        CheckpointReader(checkpoint).restore(
+            step_for("mesh.stage=3", "mesh.data=2", "batch.size=12", "batch.microbatches=3").state_spec
         )
 
 
@@ -251,7 +256,7 @@ def test_a_link_to_another_runs_checkpoint_is_dropped_alone(run, tmp_path):
 
 
 def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
-    folder, weights = tmp_path / "run" / "checkpoints", SavedStep.weights
+    folder, weights = tmp_path / "run" / "checkpoints", CheckpointReader.weights
     shutil.copytree(run / "checkpoints", folder)
 
     def while_the_run_goes_on(saved):
@@ -259,7 +264,7 @@ def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
         storage.drop_all_but_latest(folder, 1)
         yield from weights(saved)
 
-    monkeypatch.setattr(SavedStep, "weights", while_the_run_goes_on)
+    monkeypatch.setattr(CheckpointReader, "weights", while_the_run_goes_on)
     export(folder.parent, tmp_path / "out")
     assert saved_steps(folder).keys() == {1, 2}
     monkeypatch.setattr(storage.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "No locks")))
@@ -325,7 +330,7 @@ def one_of_two_processes(number, port, run):
     for other in (("mesh.stage=4",), ("mesh.stage=1", "mesh.data=2", "mesh.tensor=2", "mesh.fsdp=true")):
         assert_restores(run / "checkpoints" / "2", *other, saved_as=layout)
     if number == 1:
-        delay(SavedStep, "_read")
+        delay(CheckpointReader, "_read")
     assert_restores(run / "checkpoints" / "2", *layout, saved_as=layout)
 
 

@@ -11,9 +11,8 @@ from runs import DATA, assert_same_course, read_metrics
 from jaxmuon.cli import main
 from jaxmuon.data.text.megatron import TokenFile, write_pair
 from jaxmuon.training.checkpoint.checksums import checksums
-from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.config import renames
-from jaxmuon.training.config.files import load_config
+from jaxmuon.training.checkpoint.restore import CheckpointReader
+from jaxmuon.training.config.files import stored_config
 
 
 @pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -39,12 +38,12 @@ def test_a_changed_manifest_is_noticed(checkpoint, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(OSError, match="manifest does not match its checksum"):
-        SavedStep(checkpoint)
+        CheckpointReader(checkpoint)
 
 
 def test_the_manifest_has_each_sources_place(checkpoint):
-    manifest = SavedStep(checkpoint).manifest
-    ((reading,),), config = [source["read"] for source in manifest.data], manifest.stored_config()
+    manifest = CheckpointReader(checkpoint).manifest
+    ((reading,),), config = [source["read"] for source in manifest.data], stored_config(manifest.config)
     assert (reading["drawn"], reading["seq_len"]) == (2 * config.batch.size, config.data.seq_len)
 
 
@@ -53,15 +52,3 @@ def test_a_checksum_sees_order_and_not_sharding():
     mesh = jax.make_mesh((2, 4), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu"))
     assert checksums(jax.device_put(x, jax.NamedSharding(mesh, jax.P("b", "a")))) == checksums(x)
     assert len(set(checksums([x, x[::-1], x.at[0, 0].set(-0.0), x.astype("bfloat16"), x > 3, jax.random.key(0)]))) == 6
-
-
-def test_configs_survive_a_renamed_key(checkpoint, monkeypatch):
-    manifest = SavedStep(checkpoint).manifest
-    expected = manifest.stored_config()
-    manifest.config["former"] = {"rate": manifest.config["optimizer"].pop("learning_rate")}
-    monkeypatch.setattr(renames, "RENAMED_KEYS", {"former.rate": "lr", "lr": "optimizer.learning_rate"})
-    assert manifest.stored_config() == expected
-    assert load_config("glm5-tiny", ["lr=0.5"]).optimizer.learning_rate == 0.5
-    assert load_config({"extends": "glm5-tiny", "output_dir": "a", "lr": 0.5}).optimizer.learning_rate == 0.5
-    with pytest.raises(ValueError, match="former name"):
-        load_config("glm5-tiny", ["lr=0.5", "optimizer.learning_rate=1"])

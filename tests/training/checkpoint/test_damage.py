@@ -9,12 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import DATA
+from steps import step_of
 
-from jaxmuon.training.checkpoint.restore import SavedStep
-from jaxmuon.training.cluster.mesh import build_mesh
-from jaxmuon.training.config.files import revised
+from jaxmuon.training.checkpoint.restore import CheckpointReader
+from jaxmuon.training.config.files import revised, stored_config
 from jaxmuon.training.state import to_parts
-from jaxmuon.training.step.train_step import Trainer
 
 WHOLE = DATA / "run-v2" / "checkpoints" / "2"
 FILES = sorted(path.relative_to(WHOLE) for path in WHOLE.rglob("*") if path.is_file())
@@ -24,25 +23,27 @@ ARRAYS = max(FILES, key=lambda name: (WHOLE / name).stat().st_size)
 @pytest.fixture(scope="module")
 def readers():
     """What `export` reads of a checkpoint and what resuming does, each with its result for the whole one."""
-    config = SavedStep(WHOLE).manifest.stored_config()
-    trainer = Trainer(config, build_mesh(config))
+    config = stored_config(CheckpointReader(WHOLE).manifest.config)
+    train_step = step_of(config)
 
     def export(path):
-        return dict(SavedStep(path).weights())
+        return dict(CheckpointReader(path).weights())
 
     def resume(path):
-        saved = SavedStep(path)
-        saved.check_matches(trainer)
-        return saved.manifest, jax.device_get(to_parts(saved.restore(trainer)))
+        saved = CheckpointReader(path)
+        saved.check_matches(train_step.state_spec)
+        return saved.manifest, jax.device_get(to_parts(saved.restore(train_step.state_spec)))
 
     return [(read, read(WHOLE)) for read in (export, resume)]
 
 
 def test_a_weight_whose_rule_has_changed_names_the_setting_that_keeps_it():
-    saved = SavedStep(WHOLE)
-    config = revised(saved.manifest.stored_config().model_dump(), {"optimizer": {"rules": {"*/o_proj/*": "adamw"}}})
+    saved = CheckpointReader(WHOLE)
+    config = revised(
+        stored_config(saved.manifest.config).model_dump(), {"optimizer": {"rules": {"*/o_proj/*": "adamw"}}}
+    )
     with pytest.raises(ValueError, match=r"""set 'optimizer.rules=\{"layers/0/self_attn/o_proj/kernel": "(nor)?muon"""):
-        saved.check_matches(Trainer(config, build_mesh(config)))
+        saved.check_matches(step_of(config).state_spec)
 
 
 def damage(path, kind, place, bit):

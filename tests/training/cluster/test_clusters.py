@@ -16,8 +16,7 @@ from jaxmuon.cli import main
 from jaxmuon.commands.check import machine_config, start_check
 from jaxmuon.training.cluster import devices, launch, mesh
 from jaxmuon.training.cluster import sync as agreement
-from jaxmuon.training.cluster.relay import LOST_PROCESS, condensed
-from jaxmuon.training.config.files import load_config, outline_config
+from jaxmuon.training.config.files import load_config, outline_layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +94,7 @@ def machine(monkeypatch):
 
 
 def with_replicas(replicas):
-    return load_config("glm5-tiny", ["mesh.stage=1", f"mesh.data={replicas}", "batch.microbatches=1"])
+    return load_config("glm5-tiny", ["mesh.stage=1", f"mesh.data={replicas}", "batch.microbatches=1"]).layout
 
 
 def slurm(tasks, layout, local_id):
@@ -178,8 +177,8 @@ def failing_plugin(monkeypatch):
 def test_a_gpu_that_failed_to_start_is_not_simulated(failing_plugin, machine, command, tmp_path, monkeypatch):
     machine(1)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxmuon.training.step.train_step.Trainer.__init__", lambda *_: pytest.fail("It went on."))
-    with pytest.raises(SystemExit, match=r"failed to start it: The driver is too old\. .*JAX_PLATFORMS=cpu"):
+    monkeypatch.setattr("jaxmuon.training.step.train_step.TrainStep.__init__", lambda *_: pytest.fail("It went on."))
+    with pytest.raises(SystemExit, match=r"failed to start it, and has logged why.*JAX_PLATFORMS=cpu"):
         main(command.split())
 
 
@@ -203,7 +202,7 @@ def test_a_backend_that_raises_gets_one_line(monkeypatch):
 
 def test_check_takes_the_devices_that_are_left():
     _, small = start_check(machine_config(["mesh.data=auto", "mesh.tensor=2"]), 1, at_own_shapes=False)
-    assert (small.config.mesh.data, small.mesh.size) == (4, 8)
+    assert (small.layout.data, small.mesh.size) == (4, 8)
 
 
 @pytest.mark.parametrize(
@@ -217,10 +216,10 @@ def test_check_takes_the_devices_that_are_left():
 def test_settings_are_compared_with_every_process(monkeypatch, ours, theirs, message):
     sent = []
     monkeypatch.setattr(agreement, "_exchange", lambda value: sent.append(value) or [value])
-    agreement.check_same_settings(load_config("glm5-tiny", [theirs]))
+    agreement.check_same_settings(load_config("glm5-tiny", [theirs]).model_dump(mode="json"))
     monkeypatch.setattr(agreement, "_exchange", lambda value: [value, value, sent.pop(0)])
     with pytest.raises(agreement.SharedError, match=message) if message else contextlib.nullcontext():
-        agreement.check_same_settings(load_config("glm5-tiny", [ours]))
+        agreement.check_same_settings(load_config("glm5-tiny", [ours]).model_dump(mode="json"))
 
 
 def test_the_others_do_not_repeat_what_failed_in_the_main_process(monkeypatch, tmp_path):
@@ -243,29 +242,8 @@ def test_the_others_wait_for_the_main_process(monkeypatch, tmp_path):
         assert not marker.exists()
 
 
-POLLED = "E0102 03:04:05.6 78 coordination_service_agent.cc:289] Polled an error from coordination service (this can"
-FATAL = (
-    "F0102 03:04:05.6 78 client.h:80] Terminating process because the JAX distributed service detected fatal errors. "
-    "absl::Status: "
-)
-
-
-@pytest.mark.parametrize(
-    ("lines", "expected"),
-    [
-        (["a warning", POLLED, f"{FATAL}UNAVAILABLE: Socket closed", "*** stack ***"], ["a warning", LOST_PROCESS]),
-        ([POLLED, LOST_PROCESS, f"{FATAL}UNAVAILABLE: Socket closed"], [LOST_PROCESS]),
-        ([f"{FATAL}DEADLINE_EXCEEDED: Deadline Exceeded"], ["jaxmuon: The processes did not all join (Deadline Exc"]),
-        ([POLLED, "something else"], [POLLED, "something else"]),
-    ],
-)
-def test_only_the_logs_of_a_lost_process_are_condensed(lines, expected):
-    got = condensed(f"{line}\n".encode() for line in lines)
-    assert all(line.decode().startswith(start) for line, start in zip(got, expected, strict=True))
-
-
 @pytest.mark.parametrize(("layout", "count"), [("mesh.stage=auto", 2), ("mesh={stage: 1, data: 2, tensor: 3}", 6)])
 def test_devices_start_before_the_hub_is_asked(layout, count, monkeypatch):
     monkeypatch.setattr("jaxmuon.training.config.files.pretrained_config", None)
     monkeypatch.setattr(mesh, "start_devices", lambda simulated: [None] * simulated)
-    assert len(mesh.devices_for(outline_config("glm5-tiny", ["model.pretrained=lab/model", layout]))) == count
+    assert len(mesh.devices_for(outline_layout("glm5-tiny", ["model.pretrained=lab/model", layout]))) == count

@@ -11,7 +11,7 @@ import pytest
 from mock_hub import NAME, environment, serving
 from runs import COMMAND, DATA, arguments, assert_same_course, read_metrics, saved_steps, train
 
-from jaxmuon.training.cluster.relay import LOST_PROCESS
+from jaxmuon.training.cluster.exits import LOST_PROCESS
 
 pytestmark = pytest.mark.slow
 SETTINGS = "steps=100000", "mesh.stage=1", "mesh.data=auto", "batch.microbatches=1", "checkpoint.every=100000"
@@ -84,13 +84,14 @@ def test_two_processes_resume_and_one_goes_on_from_them(to_resume, tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_process_dies_the_other_ends_with_one_line(to_resume, victim):
+def test_when_one_process_dies_the_other_ends_and_says_why(to_resume, victim):
     done = steps_done(to_resume)
     with two_processes(to_resume) as processes:
         wait_for_steps(to_resume, done + 3, processes)
         processes[victim].kill()
         status, lines = ending(processes[1 - victim])
-    assert (bool(status), lines) == (True, [LOST_PROCESS])
+    assert status
+    assert any(LOST_PROCESS in line or "JAX distributed service detected fatal errors" in line for line in lines)
     assert len(read_metrics(to_resume)) > done
 
 

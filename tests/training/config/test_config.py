@@ -4,12 +4,13 @@ from pathlib import Path
 import jax
 import pytest
 from ruamel.yaml import YAML
+from steps import save_config
 
 from jaxmuon.models import family
-from jaxmuon.training.cluster.mesh import abstract_mesh, build_mesh, for_devices
+from jaxmuon.training.cluster.layout import Layout, resolve_layout
+from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config import suggestions
 from jaxmuon.training.config.files import dotted, load_config
-from jaxmuon.training.config.saved import save_config
 from jaxmuon.training.config.settings import Config, NewtonSchulzConfig
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "config.md").read_text("utf-8")
@@ -138,9 +139,14 @@ def test_a_loop_of_links_is_no_config(tmp_path):
 def test_the_recipe_fits_the_devices_there_are(monkeypatch, devices, stages):
     available = jax.devices("cpu")[:devices]
     monkeypatch.setattr(jax, "devices", lambda: available)
-    assert dict(build_mesh(load_config("glm5-tiny")).shape) == {"stage": stages, "data": 1, "expert": 1, "tensor": 1}
+    assert dict(build_mesh(load_config("glm5-tiny").layout)[1].shape) == {
+        "stage": stages,
+        "data": 1,
+        "expert": 1,
+        "tensor": 1,
+    }
     with pytest.raises(ValueError, match=f"make 5 devices, but there are {devices} .cpu.. Set them to multiply"):
-        build_mesh(load_config("glm5-tiny", ["mesh.stage=5"]))
+        build_mesh(load_config("glm5-tiny", ["mesh.stage=5"]).layout)
 
 
 @pytest.mark.parametrize(
@@ -149,11 +155,11 @@ def test_the_recipe_fits_the_devices_there_are(monkeypatch, devices, stages):
 )
 def test_automatic_replicas_take_the_devices_that_are_left(monkeypatch, overrides, devices, stages, replicas):
     config = load_config("glm5-tiny", ["mesh.data=auto", "batch.microbatches=2", *overrides.split()])
-    mesh = for_devices(config, devices).mesh
+    mesh = resolve_layout(config.layout, devices)
     assert (mesh.stage, mesh.data) == (stages, replicas)
     available = jax.devices("cpu")[:devices]
     monkeypatch.setattr(jax, "devices", lambda: available)
-    assert build_mesh(config).axis_sizes == (stages, replicas, 1, mesh.tensor)
+    assert build_mesh(config.layout)[1].axis_sizes == (stages, replicas, 1, mesh.tensor)
 
 
 @pytest.mark.parametrize(
@@ -166,12 +172,12 @@ def test_automatic_replicas_take_the_devices_that_are_left(monkeypatch, override
 )
 def test_automatic_replicas_are_checked(override, devices, message):
     with pytest.raises(ValueError, match=message):
-        for_devices(load_config("glm5-tiny", ["mesh.data=auto", override]), devices)
+        resolve_layout(load_config("glm5-tiny", ["mesh.data=auto", override]).layout, devices)
 
 
 def test_automatic_replicas_are_at_least_what_the_experts_need():
     config = load_config("glm5-tiny", ["mesh.data=auto", "mesh.stage=1", "mesh.tensor=2", "mesh.expert=4"])
-    assert abstract_mesh(config).axis_sizes == (1, 1, 2, 2)
+    assert Layout.smallest(config.layout).shape == (1, 1, 2, 2)
 
 
 def test_the_manual_names_every_setting():

@@ -10,15 +10,14 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
-from phases import SMALL, Phase, as_parent, manifest_of, write_records
+from phases import SMALL, Phase, as_parent, dataset, manifest_of, write_records
 from runs import DATA
 
 from jaxmuon.cli import main
 from jaxmuon.data.files import stamps
 from jaxmuon.data.text import cache as text_cache
 from jaxmuon.data.text import pairs
-from jaxmuon.training.config.files import load_config
-from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.config.files import load_config, stored_config
 from jaxmuon.training.run_folder import RunFolder
 
 FILES = {
@@ -83,15 +82,15 @@ def stored_run(name):
 def test_a_run_of_version_2_keeps_its_batches_and_its_held_out_samples(name):
     _, manifest = stored_run(name)
     for _ in range(2):  # The second time, from a checkpoint that this version wrote.
-        data = Dataset(manifest.stored_config(), RunFolder("run"), manifest)
+        data = dataset(stored_config(manifest.config), RunFolder("run"), manifest)
         assert (batches_digest(data), held_out_digest(data)) == (STORED[name]["batches"], STORED[name]["held_out"])
-        manifest = manifest_of(manifest.stored_config(), data.after(3), manifest.origin)
+        manifest = manifest_of(stored_config(manifest.config), data.after(3), manifest.origin)
 
 
 def test_a_branch_of_version_2_goes_on_and_knows_what_its_parent_trained_on():
     settings, manifest = stored_run("text")
     resumed, parent = (
-        Dataset(manifest.stored_config(), RunFolder("run"), manifest),
+        dataset(stored_config(manifest.config), RunFolder("run"), manifest),
         as_parent(RunFolder("run"), manifest, 3),
     )
     branch = Phase(*settings, name="branch", parent=parent).data
@@ -104,9 +103,9 @@ def test_a_branch_of_version_2_goes_on_and_knows_what_its_parent_trained_on():
 def test_a_stored_run_scores_no_copy_of_what_it_trains_on():
     write_records("twice.jsonl", [{"text": text} for text in ["one two ", "three 4 ", "five six", "one two "]])
     config = config_with("data.path=twice.jsonl", "data.seq_len=4", "data.held_out=0.5")
-    (source,) = Dataset(config, RunFolder("new"))._opened
+    (source,) = dataset(config, RunFolder("new"))._opened
     stored = manifest_of(config, [{"sha256": source.tokens.sampled_digest(), "share": 1.0, "reader": 2}])
-    data = Dataset(config, RunFolder("run"), stored)
+    data = dataset(config, RunFolder("run"), stored)
     (training,), (held_out,) = data.training, data.held_out
     assert (len(training), bytes(held_out.tokens.read(0, len(held_out.tokens)).tolist())) == (3, b"e 4 five six")
 
@@ -116,10 +115,10 @@ def test_a_run_of_the_first_release_keeps_its_tokens():
     config = config_with(*BODY, "data.path=[set, named.csv]", "data.tokenizer=added")
     sources = [{"sha256": "65dddc9ef2a12e8a1e2e0f421d0e32d31083bbbdde0bed28c75a8213ee71f17a", "share": 1.0}]
     for _ in range(2):  # The second time, from a checkpoint that this version wrote.
-        sources = Dataset(config, RunFolder("run"), manifest_of(config, sources)).after(1)
+        sources = dataset(config, RunFolder("run"), manifest_of(config, sources)).after(1)
         assert Path("run/cache/tokens/66469fce9f35b80cbe89e93bd6da8299.idx").exists()
     with pytest.raises(ValueError, match="has the splits"):
-        Dataset(config, RunFolder("run"))
+        dataset(config, RunFolder("run"))
 
 
 def test_an_edit_on_the_hub_does_not_change_a_resumed_run_and_one_to_its_copy_is_refused(monkeypatch):
@@ -142,8 +141,8 @@ def test_a_second_start_reads_no_corpus_and_says_the_same(monkeypatch, path):
     begun = Phase(f"data.path={path}", "model.vocab_size=65536")
     for module, name in ((text_cache, "prepare"), (pairs, "_read_through"), (hashlib, "file_digest")):
         monkeypatch.setattr(module, name, None)
-    assert begun.resumed().descriptions == begun.data.descriptions
-    assert ("skipped 1 whose text is null" in begun.data.descriptions[0]) == (path == "nulls.jsonl")
+    assert begun.resumed().descriptions(6) == begun.data.descriptions(6)
+    assert ("skipped 1 whose text is null" in begun.data.descriptions(6)[0]) == (path == "nulls.jsonl")
 
 
 def flip_a_bit(path, at):
@@ -195,7 +194,7 @@ def test_a_long_chat_gives_the_turns_that_fit_and_too_great_a_loss_is_refused():
     write_records("chats.jsonl", [{"messages": chat(n)} for n in (3, 4)])
     settings = "data.path=chats.jsonl", "data.format=chat", "data.tokenizer=tokenizer", "data.held_out=0"
     (whole,) = Phase(*settings, "data.seq_len=99").data.training
-    longest = whole.cut.catalog.lengths.max() - 1
+    longest = whole.split.catalog.lengths.max() - 1
     with pytest.raises(ValueError, match=rf"Set data\.seq_len={longest} to hold them.*max_dropped_fraction=0\.76"):
         Phase(*settings, f"data.seq_len={longest - 1}")
     (cut,) = Phase(*settings, f"data.seq_len={longest - 1}", "data.max_dropped_fraction=0.76").data.training

@@ -14,13 +14,16 @@ from interpreters import ragged_all_to_all
 from jax.sharding import AbstractDevice, AbstractMesh
 from modelled import Figures
 from runs import COMMAND
+from steps import step_of
 
 from jaxmuon.cli import main
 from jaxmuon.models.ops.kernels import Kernels
-from jaxmuon.training.cluster.mesh import abstract_mesh, build_mesh
+from jaxmuon.training.cluster.layout import Layout
+from jaxmuon.training.cluster.mesh import abstract_mesh
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.specs import step_spec
 from jaxmuon.training.kernels.checks import check_kernels, kernel_names
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 # The recipes with fewer layers and narrower, but still in sizes that every kernel takes.
 SMALL = {
@@ -41,12 +44,14 @@ gpu_compiler = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugi
 def first_moments(overrides, kernels):
     """After one step of AdamW they are a tenth of the gradients."""
     config = load_config("glm5-tiny", f"{SPARSE} optimizer.name=adamw optimizer.clip_norm=null {overrides}".split())
-    trainer = Trainer(config, build_mesh(config), kernels=kernels)
-    state, metrics = trainer.step(trainer.init(), np.random.default_rng(0).integers(256, size=(4, 129), dtype=np.int32))
+    train_step = step_of(config, kernels=kernels)
+    state, metrics = train_step.step(
+        train_step.init(), np.random.default_rng(0).integers(256, size=(4, 129), dtype=np.int32)
+    )
     return (
-        trainer,
+        train_step,
         float(metrics["loss"]),
-        jax.device_get(jax.tree.leaves(trainer.pipe.unstack(state.optimizer["muon"].mu))),
+        jax.device_get(jax.tree.leaves(train_step.pipe.unstack(state.optimizer["muon"].mu))),
     )
 
 
@@ -67,8 +72,8 @@ def reference():
 )
 def test_the_path_gives_the_references_gradients_on_every_axis(layout, reference, as_on_an_accelerator, monkeypatch):
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
-    trainer, loss, moments = first_moments(layout, Kernels("tpu"))
-    outcomes = {(outcome.name, outcome.problem) for outcome in check_kernels(trainer)}
+    train_step, loss, moments = first_moments(layout, Kernels("tpu"))
+    outcomes = {(outcome.name, outcome.problem) for outcome in check_kernels(train_step)}
     names = ["gathered attention", "ragged_dot", *(["ragged_all_to_all"] if "expert" in layout else [])]
     assert outcomes == {(name, "") for name in names}
     _, expected_loss, expected_moments = reference
@@ -90,13 +95,14 @@ def test_the_path_gives_the_references_gradients_on_every_axis(layout, reference
 )
 def test_the_recipes_lower_for_a_tpu(recipe, layout, names):
     config = load_config(recipe, [SMALL[recipe], *layout.split()])
-    shape = abstract_mesh(config)
+    layout = Layout.smallest(config.layout)
+    shape = abstract_mesh(layout)
     mesh = AbstractMesh(
         shape.axis_sizes, shape.axis_names, shape.axis_types, abstract_device=AbstractDevice("TPU v5", 1, "tpu")
     )
-    trainer = Trainer(config, mesh, kernels=Kernels("tpu"))
-    assert ", ".join(kernel_names(trainer)) == f"{names}, Pallas symmetric product"
-    traced = trainer.trace_step()
+    train_step = TrainStep(step_spec(config), layout, mesh, kernels=Kernels("tpu"))
+    assert ", ".join(kernel_names(train_step)) == f"{names}, Pallas symmetric product"
+    traced = train_step.trace_step()
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
     assert all(name in text for name in names.split(", ") if name.startswith("ragged"))
@@ -191,12 +197,14 @@ def test_fsdp_compiles_for_h100s_as_planned(layout, tmp_path):
 @pytest.mark.parametrize("recipe", SMALL)
 def test_the_comparisons_compile_for_h100s_on_every_axis(recipe):
     program = f"""
-from jaxmuon.training import checks, compiler
-from jaxmuon.training.config import files
-from jaxmuon.training.planning import plan
+from jaxmuon.commands import plan
+from jaxmuon.training.cluster.layout import Layout
+from jaxmuon.training.config import files, specs
+from jaxmuon.training.kernels import checks
+from jaxmuon.training.step import compiler
 layout = "mesh.stage=2 mesh.data=2 mesh.tensor=2 batch.microbatches=2 mesh.expert={4 if "glm" in recipe else 1}"
 config = files.load_config({recipe!r}, [{SMALL[recipe]!r}, *layout.split()])
-trainer = plan.planned_trainer(config, "h100", compile=True)
+trainer = plan.planned_step(specs.step_spec(config), Layout.smallest(config.layout), "h100", compile=True)
 options = compiler.exchange_options(trainer.mesh) | compiler.ABSENT_GPU_OPTIONS
 for comparison in checks.comparisons(trainer):
     with trainer.tracing():

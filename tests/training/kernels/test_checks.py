@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from runs import assert_same_course, train
+from steps import step_of
 
 from jaxmuon.cli import main
 from jaxmuon.commands.check import machine_config
@@ -16,12 +17,10 @@ from jaxmuon.models.ops.experts.grouped_matmul import grouped_matmul
 from jaxmuon.models.ops.kernels import Kernel, Kernels
 from jaxmuon.optim.newton_schulz import kernels
 from jaxmuon.optim.newton_schulz.symmetric import symmetric_product
-from jaxmuon.training.checkpoint.manifest import KernelChoice
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.kernels.checks import check_kernels, kernel_names
 from jaxmuon.training.kernels.choice import with_chosen_kernels
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.state import KernelChoice
 
 SHORT = "steps=2", "mesh.stage=1", "data.held_out=0", "optimizer.name=adamw"
 LLAMA = "model.model_type=llama", "model.num_hidden_layers=1", "mesh.stage=1"
@@ -65,9 +64,9 @@ def plant(monkeypatch, run):
     monkeypatch.setattr("jaxmuon.models.ops.attention.dense.attention_with_logsumexp", op)
 
 
-def trainer_for(*overrides, **options):
+def step_for(*overrides, **options):
     config = load_config("glm5-tiny", overrides)
-    return Trainer(config, build_mesh(config), **options)
+    return step_of(config, **options)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +83,8 @@ def trainer_for(*overrides, **options):
 )
 def test_each_fault_is_found(run, problem, monkeypatch):
     plant(monkeypatch, run)
-    trainer = trainer_for(*LLAMA, "mesh.data=2", "mesh.tensor=2", "dtype=bfloat16")
-    (outcome,) = check_kernels(trainer)
+    train_step = step_for(*LLAMA, "mesh.data=2", "mesh.tensor=2", "dtype=bfloat16")
+    (outcome,) = check_kernels(train_step)
     assert (outcome.name, outcome.shapes) == ("a planted kernel", "2x64x2x24, 2x64x2x24")
     assert outcome.problem.startswith(problem)
     assert bool(outcome.problem) == bool(problem)
@@ -102,8 +101,8 @@ def test_each_fault_is_found(run, problem, monkeypatch):
 def test_small_faults_of_a_grouped_matmul_are_found(fault, monkeypatch):
     planted = Kernel("planted", ("cpu",), lambda *x: grouped_matmul.reference(*fault(*x)), lambda *_: True)
     monkeypatch.setattr(dispatch, "grouped_matmul", dataclasses.replace(grouped_matmul, kernels=(planted,)))
-    trainer = trainer_for("mesh.stage=1", "model.num_hidden_layers=2", "model.n_routed_experts=2", "dtype=bfloat16")
-    assert next(check_kernels(trainer)).problem.startswith("differs")
+    train_step = step_for("mesh.stage=1", "model.num_hidden_layers=2", "model.n_routed_experts=2", "dtype=bfloat16")
+    assert next(check_kernels(train_step)).problem.startswith("differs")
 
 
 @pytest.mark.slow
@@ -119,7 +118,7 @@ def test_a_run_goes_on_with_the_reference(tmp_path, monkeypatch, capsys):
 def test_that_run_would_have_gone_wrong_unchecked(tmp_path, monkeypatch):
     plant(monkeypatch, wrong_gradient)
     monkeypatch.setattr(
-        "jaxmuon.training.trainer.with_chosen_kernels", lambda trainer, stored: (trainer, KernelChoice("cpu", {}))
+        "jaxmuon.training.trainer.with_chosen_kernels", lambda train_step, stored: (train_step, KernelChoice("cpu", {}))
     )
     with pytest.raises(AssertionError):
         assert_same_course(train(tmp_path / "auto", *SHORT), train(tmp_path / "xla", *SHORT, "kernels=xla"))
@@ -135,12 +134,12 @@ def test_muons_kernel_is_checked_too(is_wrong, monkeypatch):
 
     monkeypatch.setattr(kernels, "on_hopper", planted)
     sizes = "dtype=bfloat16", "model.hidden_size=512", "model.intermediate_size=1024"
-    trainer = trainer_for(*LLAMA, *sizes, kernels=Kernels("hopper", ops_off=frozenset(["attention"])))
-    outcomes = list(check_kernels(trainer))
+    train_step = step_for(*LLAMA, *sizes, kernels=Kernels("hopper", ops_off=frozenset(["attention"])))
+    outcomes = list(check_kernels(train_step))
     assert [(x.shapes, bool(x.problem)) for x in outcomes] == [
         (x, is_wrong) for x in ("512x512", "512x1024", "1024x512")
     ]
-    assert kernel_names(with_chosen_kernels(trainer)[0]) == ([] if is_wrong else ["Mosaic symmetric product"])
+    assert kernel_names(with_chosen_kernels(train_step)[0]) == ([] if is_wrong else ["Mosaic symmetric product"])
 
 
 @pytest.mark.parametrize("layout", ["mesh.tensor=3", "mesh.data=7", "mesh.data=2048 mesh.expert=512", "mesh.stage=99"])

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from runs import DATA, train
+from steps import abstract_step_of, step_of
 
 from jaxmuon.cli import main
 from jaxmuon.models import ops
@@ -22,23 +23,23 @@ from jaxmuon.models.ops.attention.dense import attention_with_logsumexp
 from jaxmuon.models.ops.experts import grouped_matmul as grouped
 from jaxmuon.models.ops.kernels import Kernel, Kernels, Op, normal_like
 from jaxmuon.models.ops.varying import vary
-from jaxmuon.training.checkpoint.manifest import KernelChoice, manifest_without_orbax
-from jaxmuon.training.cluster.mesh import abstract_mesh, build_mesh
-from jaxmuon.training.config.files import load_config
+from jaxmuon.training.checkpoint.manifest import manifest_without_orbax
+from jaxmuon.training.config.files import load_config, stored_config
 from jaxmuon.training.kernels import checks
 from jaxmuon.training.kernels import choice as kernel_choice
 from jaxmuon.training.kernels.checks import Outcome, Timing, comparisons, kernel_names
 from jaxmuon.training.kernels.choice import goes_by_time, with_chosen_kernels
 from jaxmuon.training.kernels.op_calls import rival_calls
-from jaxmuon.training.step.train_step import Trainer, available_kernels
+from jaxmuon.training.state import KernelChoice
+from jaxmuon.training.step.train_step import available_kernels
 
 LLAMA = "model.model_type=llama", "model.num_hidden_layers=1", "mesh.stage=1"
 WIDE = "dtype=bfloat16", "model.hidden_size=512", "model.intermediate_size=1024"
 
 
-def trainer_for(*overrides, architecture="cpu"):
+def step_for(*overrides, architecture="cpu"):
     config = load_config("glm5-tiny", overrides)
-    return Trainer(config, build_mesh(config), kernels=available_kernels(config, architecture))
+    return step_of(config, kernels=available_kernels(config.kernels, architecture))
 
 
 def always(*_, **__):
@@ -56,10 +57,10 @@ def plant_two(monkeypatch):
 def llama():
     with pytest.MonkeyPatch.context() as monkeypatch:
         plant_two(monkeypatch)
-        trainer = trainer_for(*LLAMA)
+        train_step = step_for(*LLAMA)
         for names in ([], ["first"], ["first", "second"]):  # It keeps these traces.
-            trainer.dry_run_with(trainer.kernels.leaving_out(("attention", name) for name in names))
-    return trainer
+            train_step.dry_run_with(train_step.kernels.leaving_out(("attention", name) for name in names))
+    return train_step
 
 
 @pytest.fixture
@@ -67,11 +68,11 @@ def device(monkeypatch):
     """An accelerator on which each kernel takes its `seconds`, and those that are `wrong` fail their comparison."""
     device = types.SimpleNamespace(seconds={}, wrong=set(), compared=[], timed=[])
 
-    def check_call(trainer, kernels, call):
+    def check_call(train_step, kernels, call):
         device.compared.append(call.kernel)
         return Outcome(call.op, call.kernel, call.shapes, (0.0,), "differs" if call.kernel in device.wrong else "")
 
-    def time_call(trainer, kernels, call):
+    def time_call(train_step, kernels, call):
         device.timed.append(call)
         seconds = float(device.seconds[call.kernel])
         return Timing(seconds, "does not run" if seconds == math.inf else "")
@@ -83,9 +84,9 @@ def device(monkeypatch):
     return device
 
 
-def chosen(trainer, stored=None):
-    trainer, choice = with_chosen_kernels(trainer, stored)
-    assert kernel_names(trainer) == [name for names in choice.ops.values() for name in names]
+def chosen(train_step, stored=None):
+    train_step, choice = with_chosen_kernels(train_step, stored)
+    assert kernel_names(train_step) == [name for names in choice.ops.values() for name in names]
     return choice.ops
 
 
@@ -139,7 +140,7 @@ def test_a_stored_choice_stands_if_it_can(kind, names, wrong, expected, compared
 
 
 def test_the_setting_beats_a_stored_choice(device):
-    assert chosen(trainer_for(*LLAMA, "kernels={attention: xla}"), KernelChoice("cpu", {"attention": ["first"]})) == {}
+    assert chosen(step_for(*LLAMA, "kernels={attention: xla}"), KernelChoice("cpu", {"attention": ["first"]})) == {}
     assert device.compared == []
 
 
@@ -150,8 +151,8 @@ def test_the_reference_is_timed_at_its_own_tiles(device, monkeypatch):
     monkeypatch.setattr(grouped, "grouped_matmul", op)
     monkeypatch.setattr(dispatch, "grouped_matmul", op)
     device.seconds = {"tiled": 2, None: 1}
-    trainer = trainer_for("mesh.stage=1", "model.num_hidden_layers=2", "kernels={sparse attention: xla}")
-    assert chosen(trainer) == {"grouped matmul": []}
+    train_step = step_for("mesh.stage=1", "model.num_hidden_layers=2", "kernels={sparse attention: xla}")
+    assert chosen(train_step) == {"grouped matmul": []}
     rows = {(call.kernel, int(call.shapes.split("x")[1]) == grouped.KERNEL_TILE) for call in device.timed}
     assert rows == {("tiled", True), (None, False)}
 
@@ -159,12 +160,12 @@ def test_the_reference_is_timed_at_its_own_tiles(device, monkeypatch):
 @pytest.mark.parametrize(("seconds", "expected"), [(1, ["Pallas symmetric product"]), (3, [])])
 def test_muons_kernel_must_be_faster_too(seconds, expected, device):
     device.seconds = {"Pallas symmetric product": seconds, None: 2}
-    assert chosen(trainer_for(*LLAMA, *WIDE, architecture="tpu")) == {"symmetric product": expected}
+    assert chosen(step_for(*LLAMA, *WIDE, architecture="tpu")) == {"symmetric product": expected}
 
 
 def test_muons_matrices_are_timed_as_many_as_a_device_has():
-    trainer = trainer_for(*LLAMA, *WIDE, "model.num_hidden_layers=3", "mesh.data=2", architecture="tpu")
-    calls = rival_calls(trainer, "symmetric product", trainer.kernels, trainer.kernels)
+    train_step = step_for(*LLAMA, *WIDE, "model.num_hidden_layers=3", "mesh.data=2", architecture="tpu")
+    calls = rival_calls(train_step, "symmetric product", train_step.kernels, train_step.kernels)
     batches = {call.shapes: len(jax.eval_shape(call.workload.sample)) for call in calls}
     assert (batches["512x1024"], batches["1024x512"]) == (3, 2)  # Of six gate and up projections, and three down.
 
@@ -188,22 +189,22 @@ def test_earlier_checkpoints_have_no_choice(run):
     for path in (DATA / run / "checkpoints").iterdir():
         manifest = manifest_without_orbax(path)
         assert manifest.kernel_choice is None
-        assert manifest.stored_config().kernels == "auto"
+        assert stored_config(manifest.config).kernels == "auto"
 
 
 def test_a_stored_config_loads_whatever_became_of_its_ops():
     manifest = manifest_without_orbax(next((DATA / "run-v2" / "checkpoints").iterdir()))
     config = json.loads(json.dumps(manifest.config)) | {"kernels": {"gone": "xla"}}
-    assert manifest._replace(config=config).stored_config().kernels == {"gone": "xla"}
+    assert stored_config(config).kernels == {"gone": "xla"}
 
 
 @pytest.mark.parametrize("off", ["expert exchange", "symmetric product"])
 def test_one_op_can_be_turned_off(off):
     layout = "mesh.stage=1", "mesh.data=2", "mesh.expert=2", "model.num_hidden_layers=2"
     config = load_config("glm5-tiny", [*layout, *WIDE, f"kernels={{{off}: xla, grouped matmul: auto}}"])
-    trainer = Trainer(config, abstract_mesh(config), kernels=available_kernels(config, "tpu"))
+    train_step = abstract_step_of(config, kernels=available_kernels(config.kernels, "tpu"))
     some = {"expert exchange", "grouped matmul", "symmetric product"}
-    assert some - {call.op for call in comparisons(trainer)} == {off}
+    assert some - {call.op for call in comparisons(train_step)} == {off}
 
 
 @pytest.mark.parametrize(

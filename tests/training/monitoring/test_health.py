@@ -1,5 +1,6 @@
 """What a run tells of its health: norms, logits, routing and time."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -11,19 +12,18 @@ from flax import nnx
 from numpy_glm5 import NumpyGlm5
 from rich.console import Console
 from runs import DATA, saved_with_noise
+from steps import abstract_model_of, model_of, step_of
 
 from jaxmuon.models import Batch
 from jaxmuon.models.batch import Documents
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import abstract_mesh, build_mesh
+from jaxmuon.training.cluster.logger import logging_to_console
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.monitoring.console import logging_to_console, showing_progress, timing_compilation
+from jaxmuon.training.monitoring.console import ConsoleTracker, timing_compilation
+from jaxmuon.training.monitoring.metrics_file import JsonLinesTracker
 from jaxmuon.training.monitoring.routing_watch import RoutingWatch
-from jaxmuon.training.monitoring.trackers import report_steps
 from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.step.model import StagedModel
 from jaxmuon.training.step.norms import Norms
-from jaxmuon.training.step.train_step import Trainer
 
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 9), dtype=np.int32)
 ONE_PASS = "mesh.stage=1 batch.size=2 batch.microbatches=1 data.seq_len=8 optimizer.name=adamw"
@@ -34,7 +34,7 @@ def test_norms_count_each_real_weight_once(mesh):
     model = "model.model_type=llama model.num_hidden_layers=3 model.tie_word_embeddings=true"
     rules = "optimizer.rules.*/mlp/*=normuon optimizer.frozen.layers/1/*=true optimizer.lr_ratio.norm/*=0"
     config = load_config("glm5-tiny", f"{mesh} {model} {rules}".split())
-    staged, rng = StagedModel(config, build_mesh(config)), np.random.default_rng(0)
+    staged, rng = model_of(config), np.random.default_rng(0)
     norms, (shapes, _) = Norms(config, staged), staged.pipe.abstract_stacks()
     # The padding slots have noise too.
     trees = [{stack: np.float32(rng.normal(size=x.shape)) for stack, x in shapes.items()} for _ in range(3)]
@@ -71,10 +71,12 @@ def test_a_step_tells_its_largest_logit_and_how_far_it_moved_the_weights(tmp_pat
     for row in TOKENS:
         reference.terms(row)
     before = jax.tree.map(np.float64, leaves_by_path(nnx.state(model, nnx.Param)))
-    trainer = Trainer(config, build_mesh(config))
-    state, metrics = trainer.step(trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...))), TOKENS)
+    train_step = step_of(config)
+    state, metrics = train_step.step(
+        train_step.start(*map(train_step.pipe.stack, nnx.state(model, nnx.Param, ...))), TOKENS
+    )
     assert metrics["max_attention_logit"] == pytest.approx(np.max([*reference.largest_logits.values()]), rel=1e-5)
-    after = leaves_by_path(trainer.pipe.unstack(state.params))
+    after = leaves_by_path(train_step.pipe.unstack(state.params))
     moved = np.concatenate([(np.float64(after[path]) - weight).ravel() for path, weight in before.items()])
     assert metrics["update_rms/adamw"] == pytest.approx(np.sqrt(np.mean(moved**2)), rel=1e-4)
 
@@ -83,9 +85,9 @@ def test_a_step_tells_its_largest_logit_and_how_far_it_moved_the_weights(tmp_pat
 def test_a_step_on_chats_counts_its_trained_tokens():
     config = load_config("glm5-tiny", f"{ONE_PASS} model.model_type=llama model.num_hidden_layers=1".split())
     config = config.model_copy(update={"data": config.data.model_copy(update={"format": "chat"})})
-    trainer, weights = Trainer(config, build_mesh(config)), np.float32([[0, 0, 1, 1, 0, 1, 0, 0], [0] * 7 + [1]])
+    train_step, weights = step_of(config), np.float32([[0, 0, 1, 1, 0, 1, 0, 0], [0] * 7 + [1]])
     documents = Documents(np.tile(np.arange(8, dtype=np.int32), (2, 1)), np.zeros((2, 8), np.int32))
-    _, metrics = trainer.step(trainer.init(), Batch(TOKENS[:, :-1], TOKENS[:, 1:], weights, documents))
+    _, metrics = train_step.step(train_step.init(), Batch(TOKENS[:, :-1], TOKENS[:, 1:], weights, documents))
     assert metrics["trained_tokens"] == 4
 
 
@@ -93,7 +95,7 @@ def test_a_step_on_chats_counts_its_trained_tokens():
 def tiny():
     """Of its 8 experts a token gets 2, so the load lies between 1 and 4. It warms up for 20 steps."""
     config = load_config("glm5-tiny", ["model.num_hidden_layers=2", "loss.expert_bias_rate=1e-3"])
-    return config, StagedModel(config, abstract_mesh(config)).routers
+    return abstract_model_of(config).routers, config.loss, config.optimizer.warmup_steps
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def tiny():
 def test_a_lasting_collapse_of_routing_gets_one_warning(tiny, loads, step, caplog):
     watch = RoutingWatch(*tiny)
     for number, load in enumerate(loads, 1):
-        watch.observe({"step": number, "max_expert_load": load})
+        watch.log(number, {"max_expert_load": load}, {})
     assert [text.partition(":")[0] for text in caplog.messages] == [f"Routing has collapsed by step {step}"] * bool(
         step
     )
@@ -123,15 +125,15 @@ def test_time_goes_on_from_the_last_step_that_is_kept(tmp_path):
     with folder.metrics.open("a") as file:
         file.write('{"step": 3, "elapsed_seconds": 41.5}\n{"step": 4, "elapsed_seconds": 50}\n')
     for done, expected in ((3, 41.5), (2, sum(32 / speed for speed in speeds)), (0, 0)):
-        with report_steps(folder, done, 9, 32, print) as records:
+        with contextlib.closing(JsonLinesTracker(folder.metrics, done, 32)) as records:
             assert records.elapsed_seconds == pytest.approx(expected)
 
 
 def test_a_progress_line_has_every_validation_loss(caplog):
     caplog.set_level(logging.INFO, "jaxmuon")
     step = {"step": 1, "lm_loss": 3.0, "grad_norm": 1.0, "tokens_per_second": 9.0, "initial_eval_loss/code": 9.0}
-    with showing_progress(0, 2) as show:
-        show(step | {"eval_loss": 1.0, "eval_loss/code": 2.0, "eval_tokens/code": 64})
+    with contextlib.closing(ConsoleTracker(0, 2)) as console:
+        console.log(1, step | {"eval_loss": 1.0, "eval_loss/code": 2.0, "eval_tokens/code": 64}, {})
     assert caplog.messages[0].endswith("left  held-out loss 1.000  code loss 2.000")
 
 

@@ -9,18 +9,17 @@ from pathlib import Path
 
 import jax
 import pytest
+from steps import abstract_model_of, abstract_step_of
 
 from jaxmuon.cli import main
 from jaxmuon.commands.plan import plan_run
 from jaxmuon.models.ops import NVIDIA, Kernels, architecture_of
 from jaxmuon.training.cluster.devices import raise_gpu_fraction
-from jaxmuon.training.cluster.mesh import abstract_mesh
+from jaxmuon.training.cluster.hardware import TARGETS, Links, peak_flops, target_of
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.planning.limits import check_fits, device_limit
 from jaxmuon.training.planning.report import describe_plan
-from jaxmuon.training.planning.targets import TARGETS, Figures, Links, described_target, peak_flops, target_of
-from jaxmuon.training.step.model import StagedModel
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.planning.targets import Figures, described_target
 
 GIB = 2**30
 
@@ -46,7 +45,7 @@ def test_a_full_size_recipe_has_the_layout_that_ranks_first(recipe):
 
 def test_the_scripts_own_layout_is_balanced():
     config = load_config("glm5-744b", SCRIPT.split())
-    assert StagedModel(config, abstract_mesh(config)).pipe.idle_fraction <= 0.10
+    assert abstract_model_of(config).pipe.idle_fraction <= 0.10
 
 
 @pytest.fixture(autouse=True)
@@ -223,10 +222,12 @@ def test_once_jax_has_started_its_own_share_stands():
 
 def check_on_h100s(limit_gib, *overrides):
     config = load_config("llama-8b", ["mesh.fsdp=false", *overrides])
-    trainer = Trainer(config, abstract_mesh(config), kernels=Kernels("hopper"))
+    train_step = abstract_step_of(config, kernels=Kernels("hopper"))
     devices = [gpu({"bytes_limit": limit_gib * GIB})]
-    trainer.mesh = types.SimpleNamespace(size=trainer.mesh.size, shape=trainer.mesh.shape, local_devices=devices)
-    check_fits(trainer)
+    train_step.mesh = types.SimpleNamespace(
+        size=train_step.mesh.size, shape=train_step.mesh.shape, local_devices=devices
+    )
+    check_fits(train_step)
 
 
 @pytest.mark.slow

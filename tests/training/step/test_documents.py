@@ -10,14 +10,13 @@ import optax
 import pytest
 from flax import nnx
 from runs import saved_with_noise
+from steps import step_of
 
 from jaxmuon.data.sampling.packed import pack, stack
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.optim.base.paths import leaves_by_path
 from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.train_step import Trainer
 
 SEQ_LEN, MTP, BALANCE, INDEXER = 16, 0.3, 0.05, 0.7
 COMMON = (
@@ -95,17 +94,17 @@ def alone(name):
 def test_packed_documents_give_the_loss_and_gradients_of_each_alone(name, layout):
     folder, expected_loss, expected_grads = alone(name)
     config = load_config("glm5-tiny", f"{COMMON} {MODELS[name]} {layout}".split())
-    trainer = Trainer(config, build_mesh(config), devices_per_host=2)
-    state = trainer.start(*pretrained_stacks(trainer.pipe, PretrainedWeights(folder.name, config.model)))
+    train_step = step_of(config, devices_per_host=2)
+    state = train_step.start(*pretrained_stacks(train_step.pipe, PretrainedWeights(folder.name, config.model)))
 
     @jax.jit
     def loss_and_grads(state, batch):
-        with trainer.tracing():
-            (loss, stats), grads = trainer.pipe.value_and_grad(**trainer.pipeline_arguments(state, batch))
-        return loss, config.model.metrics(stats, 1), trainer.pipe.unstack(grads)
+        with train_step.tracing():
+            (loss, stats), grads = train_step.pipe.value_and_grad(**train_step.pipeline_arguments(state, batch))
+        return loss, config.model.metrics(stats, 1), train_step.pipe.unstack(grads)
 
     packed = stack([pack(row, SEQ_LEN) for row in documents()])
-    loss, _, grads = loss_and_grads(state, trainer.place(packed))
+    loss, _, grads = loss_and_grads(state, train_step.shard_batch(packed))
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert leaves_by_path(grads).keys() == expected_grads.keys()
     for path, grad in leaves_by_path(grads).items():
@@ -113,7 +112,7 @@ def test_packed_documents_give_the_loss_and_gradients_of_each_alone(name, layout
 
     untrained, only_padding = packed._replace(weights=0 * packed.weights), stack([pack([], SEQ_LEN)] * 4)
     for rows in (untrained, only_padding):
-        _, metrics, _ = results = loss_and_grads(state, trainer.place(rows))
+        _, metrics, _ = results = loss_and_grads(state, train_step.shard_batch(rows))
         assert metrics["lm_loss"] == 0
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
     folder.cleanup()

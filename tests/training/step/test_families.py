@@ -9,15 +9,14 @@ import optax
 import pytest
 from flax import nnx
 from runs import DATA, assert_same_course, train
+from steps import step_of
 
 from jaxmuon.data.text.megatron import write_pair
 from jaxmuon.models import Batch, load_pretrained
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.models.ops.attention.causal import Documents
 from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.train_step import Trainer
 
 NEXT_TOKEN_ONLY = "loss.indexer_weight=0 loss.balance_weight=0 loss.mtp_weight=0"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2"
@@ -26,8 +25,10 @@ SLOW = ["moonlight", "kimi_k2", "glm4_moe", "qwen3", "qwen3_moe", "qwen2", "mist
 
 def started(folder, overrides):
     config = load_config("glm5-tiny", [f"model.pretrained={folder}", "batch.size=4", *overrides.split()])
-    trainer = Trainer(config, build_mesh(config))
-    return trainer, trainer.start(*pretrained_stacks(trainer.pipe, PretrainedWeights(str(folder), config.model)))
+    train_step = step_of(config)
+    return train_step, train_step.start(
+        *pretrained_stacks(train_step.pipe, PretrainedWeights(str(folder), config.model))
+    )
 
 
 @pytest.mark.parametrize("case", ["glm5_2", *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)])
@@ -36,11 +37,11 @@ def test_every_axis_gives_the_loss_and_gradient_of_transformers(case):
     expected = dict(np.load(folder / "expected.npz"))
     # With a chunk for each layer, every shared selection crosses from one stage to the next.
     chunks = "pipeline.chunks_per_stage=2" if case == "glm5_2" else ""
-    trainer, state = started(folder, f"{EVERY_AXIS} {NEXT_TOKEN_ONLY} {chunks} data.seq_len=12")
-    assert case != "glm5_2" or {"layers/2", "layers/4"} & {chunk[0] for chunk in trainer.model.chunks}
+    train_step, state = started(folder, f"{EVERY_AXIS} {NEXT_TOKEN_ONLY} {chunks} data.seq_len=12")
+    assert case != "glm5_2" or {"layers/2", "layers/4"} & {chunk[0] for chunk in train_step.model.chunks}
     tokens = expected["input_ids"]
     has_target = np.broadcast_to(np.float32(np.arange(12) < 11), tokens.shape)
-    _, metrics = trainer.step(state, Batch(*map(jnp.asarray, (tokens, np.roll(tokens, -1, axis=1), has_target))))
+    _, metrics = train_step.step(state, Batch(*map(jnp.asarray, (tokens, np.roll(tokens, -1, axis=1), has_target))))
     norm = np.sqrt(sum(np.sum(np.float64(expected[name]) ** 2) for name in expected if name.startswith("grad/")))
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((float(expected["loss"]), norm), rel=2e-5)
 
@@ -63,11 +64,11 @@ def test_packed_documents_with_uneven_weights_give_the_weighted_mean_of_each_alo
     logits = nnx.jit(lambda model: model(tokens.reshape(8, 6)))(load_pretrained(folder)).reshape(4, 12, -1)
     expected = np.average(optax.softmax_cross_entropy_with_integer_labels(logits, targets), weights=weights)
 
-    trainer, state = started(folder, "mesh.stage=2 mesh.data=2 batch.microbatches=2 data.seq_len=12")
+    train_step, state = started(folder, "mesh.stage=2 mesh.data=2 batch.microbatches=2 data.seq_len=12")
     documents = Documents(jnp.asarray(positions), jnp.cumsum(positions == 0, axis=1))
     batch = Batch(*map(jnp.asarray, (tokens, targets, weights)), documents)
-    assert trainer.evaluate(state, batch) == pytest.approx(expected, rel=1e-5)
-    assert trainer.evaluate(state, batch._replace(weights=jnp.zeros((4, 12)))) == 0
+    assert train_step.evaluate(state, batch) == pytest.approx(expected, rel=1e-5)
+    assert train_step.evaluate(state, batch._replace(weights=jnp.zeros((4, 12)))) == 0
 
 
 def test_a_deeper_target_counts_only_within_its_document():

@@ -13,16 +13,15 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from phases import dataset
 from runs import DATA, read_metrics, saved_weights
+from steps import step_of
 
 from jaxmuon.data.sampling.batches import shuffled_batches
 from jaxmuon.models.family import abstract_model
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.run_folder import RunFolder
-from jaxmuon.training.step.train_step import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +44,7 @@ LAYOUTS = [
 @functools.cache
 def batches():
     with tempfile.TemporaryDirectory() as cache:
-        shuffled = shuffled_batches(Dataset(load_config("glm5-tiny", SHORT), RunFolder(cache)).training, size=8, seed=0)
+        shuffled = shuffled_batches(dataset(load_config("glm5-tiny", SHORT), RunFolder(cache)).training, size=8, seed=0)
         return [shuffled[step] for step in range(5)]
 
 
@@ -62,13 +61,13 @@ def plain_weights(stacks, places):
 def five_steps(overrides):
     """The metrics of each step, and the weights before and after."""
     config = load_config("glm5-tiny", [*SHORT, *overrides.split()])
-    trainer = Trainer(config, build_mesh(config))
-    state, steps = trainer.init(), []
-    before = jax.tree.map(np.copy, plain_weights(state.params, trainer.pipe.places))
+    train_step = step_of(config)
+    state, steps = train_step.init(), []
+    before = jax.tree.map(np.copy, plain_weights(state.params, train_step.pipe.places))
     for batch in batches():
-        state, metrics = trainer.step(state, batch)
+        state, metrics = train_step.step(state, batch)
         steps.append({name: value.tolist() for name, value in metrics.items()})
-    return steps, before, plain_weights(state.params, trainer.pipe.places)
+    return steps, before, plain_weights(state.params, train_step.pipe.places)
 
 
 def assert_trains_as_one_device(steps, after):

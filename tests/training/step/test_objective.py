@@ -9,13 +9,12 @@ import pytest
 from flax import nnx
 from numpy_glm5 import NumpyGlm5
 from runs import saved_with_noise
+from steps import step_of
 
 from jaxmuon.models import load_pretrained
 from jaxmuon.models.hf.config_json import write_config
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.train_step import Trainer
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 13), dtype=np.int32)
 
@@ -42,13 +41,13 @@ def test_loss_terms_and_expert_biases(variant, tmp_path):
     expected["loss"] = expected["lm_loss"] + 0.3 * expected["mtp_loss"]
     expected["loss"] += 0.05 * expected["balance_loss"] + 0.7 * expected["indexer_loss"]
 
-    trainer = Trainer(config, build_mesh(config))
-    state = trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...)))
-    assert trainer.evaluate(state, TOKENS) == pytest.approx(expected["lm_loss"], rel=1e-5)
-    state, metrics = trainer.step(state, TOKENS)
+    train_step = step_of(config)
+    state = train_step.start(*map(train_step.pipe.stack, nnx.state(model, nnx.Param, ...)))
+    assert train_step.evaluate(state, TOKENS) == pytest.approx(expected["lm_loss"], rel=1e-5)
+    state, metrics = train_step.step(state, TOKENS)
     assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
 
-    before, after = leaves_by_path(nnx.state(model)), leaves_by_path(trainer.pipe.unstack(state.model_state))
+    before, after = leaves_by_path(nnx.state(model)), leaves_by_path(train_step.pipe.unstack(state.model_state))
     assert len(after) == 4
     for n, path in enumerate(after, start=1):
         load = sum(row[n] for row in loads)
@@ -60,11 +59,11 @@ def test_drafting_from_the_state_after_the_norm_across_stages(tmp_path):
     sizes = "model.num_hidden_layers=1 mesh.stage=3 batch.size=2 batch.microbatches=2 data.seq_len=12"
     loss = "loss.mtp_input=after_norm loss.mtp_depths=2 loss.balance_weight=0 loss.indexer_weight=0"
     config = load_config("glm5-tiny", f"{sizes} {loss}".split())
-    model, trainer = saved_with_noise(config, tmp_path), Trainer(config, build_mesh(config))
-    state = trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...)))
-    step = jax.jit(lambda state: trainer.pipe.value_and_grad(**trainer.pipeline_arguments(state, TOKENS[:2])))
+    model, train_step = saved_with_noise(config, tmp_path), step_of(config)
+    state = train_step.start(*map(train_step.pipe.stack, nnx.state(model, nnx.Param, ...)))
+    step = jax.jit(lambda state: train_step.pipe.value_and_grad(**train_step.pipeline_arguments(state, TOKENS[:2])))
     (got, _), grads = step(state)
-    grads = leaves_by_path(trainer.pipe.unstack(grads))
+    grads = leaves_by_path(train_step.pipe.unstack(grads))
 
     def expected(name="norm", change=0.0):
         reference = NumpyGlm5(tmp_path, depths=2, mtp_input="after_norm")
@@ -99,10 +98,10 @@ def test_a_pretrained_draft_layer_is_fed_as_it_was_trained(data_dir, tmp_path):
 def test_a_router_that_is_held_keeps_its_biases():
     held = "optimizer.frozen.layers/1/*=true", "optimizer.lr_ratio.layers/2/*/router/*=0"
     config = load_config("glm5-tiny", [*held, "mesh.stage=1"])
-    trainer = Trainer(config, build_mesh(config))
-    biases = {stack: np.zeros(x.shape, x.dtype) for stack, x in trainer.abstract_state.model_state.items()}
+    train_step = step_of(config)
+    biases = {stack: np.zeros(x.shape, x.dtype) for stack, x in train_step.abstract_state.model_state.items()}
     stats = {f"{block}/expert_load": np.arange(8) for block in ("layers/1", "layers/2", "layers/3", "mtp/block")}
-    after = leaves_by_path(jax.jit(lambda x: trainer.pipe.unstack(trainer._after_step(x, stats)))(biases))
+    after = leaves_by_path(jax.jit(lambda x: train_step.pipe.unstack(train_step._after_step(x, stats)))(biases))
     assert [path for path, bias in after.items() if bias.any()] == [
         "layers/3/mlp/router/bias",
         "mtp/block/mlp/router/bias",
@@ -115,14 +114,14 @@ def test_frozen_weights_keep_their_bits_and_stay_out_of_the_norm():
     config = load_config(
         "glm5-tiny", [frozen, "batch.size=8", "data.seq_len=12", "optimizer.name=adamw", "optimizer.clip_norm=null"]
     )
-    trainer = Trainer(config, build_mesh(config))
-    before = leaves_by_path(trainer.pipe.unstack(trainer.init().params))
-    state, metrics = trainer.step(trainer.init(), TOKENS)
-    for path, after in leaves_by_path(trainer.pipe.unstack(state.params)).items():
+    train_step = step_of(config)
+    before = leaves_by_path(train_step.pipe.unstack(train_step.init().params))
+    state, metrics = train_step.step(train_step.init(), TOKENS)
+    for path, after in leaves_by_path(train_step.pipe.unstack(state.params)).items():
         assert np.any(after != before[path]) == ("/indexer/" in path and "layers/1/" not in path), path
     moments = leaves_by_path(state.optimizer["muon"].mu)
     assert all("/indexer/" in stack for stack in moments)
-    tenths = [mu for path, mu in leaves_by_path(trainer.pipe.unstack(moments)).items() if "layers/1/" not in path]
+    tenths = [mu for path, mu in leaves_by_path(train_step.pipe.unstack(moments)).items() if "layers/1/" not in path]
     assert metrics["grad_norm"] == pytest.approx(10 * float(optax.tree.norm(tenths)), rel=1e-5)
 
 

@@ -5,15 +5,14 @@ import jax
 import numpy as np
 import optax
 import pytest
+from steps import model_of, schedule_of
 
 import jaxmuon
 from jaxmuon.commands.plan import plan_run
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.model import StagedModel
+from jaxmuon.training.config.specs import step_spec
 from jaxmuon.training.step.optimizer import build_optimizer
-from jaxmuon.training.step.schedules import build_schedule
 
 
 def muon_direction(grad):
@@ -39,10 +38,10 @@ def test_first_update_of_every_weight(name):
     overrides = "mesh.stage=2 model.v_head_dim=12 optimizer.warmup_steps=0 optimizer.learning_rate=0.01"
     overrides += " optimizer.layer_decay=0.7"
     config = load_config("glm5-tiny", [ratios, f"optimizer.name={name}", *overrides.split()])
-    model, rng = StagedModel(config, build_mesh(config)), np.random.default_rng(0)
+    model, rng = model_of(config), np.random.default_rng(0)
     pipe = model.pipe
     params, grads = (jax.tree.map(lambda w: np.float32(rng.normal(size=w.shape)), pipe.abstract_params()) for _ in "pg")
-    tx = build_optimizer(config, model, {})
+    tx = build_optimizer(step_spec(config), model, {})
     updates = jax.jit(lambda grads, params: tx.update(grads, tx.init(params), params)[0])(
         *map(pipe.stack, (grads, params))
     )
@@ -92,7 +91,7 @@ def with_every_option(*overrides):
 
 def test_every_option_reaches_the_optimizer():
     config = with_every_option("mesh.stage=2", "mesh.data=2")
-    model, rng = StagedModel(config, build_mesh(config)), np.random.default_rng(0)
+    model, rng = model_of(config), np.random.default_rng(0)
     pipe = model.pipe
     params, *grads = (
         jax.tree.map(lambda w: np.float32(rng.normal(size=w.shape)), pipe.abstract_params()) for _ in "pgg"
@@ -125,7 +124,9 @@ def test_every_option_reaches_the_optimizer():
             updates, state = update(grad, state, params)
         return updates
 
-    got = pipe.unstack(second_update(build_optimizer(config, model, {}), pipe.stack(params), map(pipe.stack, grads)))
+    got = pipe.unstack(
+        second_update(build_optimizer(step_spec(config), model, {}), pipe.stack(params), map(pipe.stack, grads))
+    )
     chex.assert_trees_all_close(*map(leaves_by_path, (got, second_update(by_hand, params, grads))), atol=1e-5)
 
 
@@ -159,4 +160,4 @@ def test_schedule(steps, warmup, expected):
     config = load_config(
         "glm5-tiny", [f"steps={steps}", f"optimizer.warmup_steps={warmup}", "optimizer.learning_rate=1"]
     )
-    np.testing.assert_allclose(build_schedule(config)(np.arange(steps)), expected, rtol=1e-6)
+    np.testing.assert_allclose(schedule_of(config)(np.arange(steps)), expected, rtol=1e-6)

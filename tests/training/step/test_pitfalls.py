@@ -10,12 +10,12 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh
 from runs import saved_weights, train
+from steps import step_of
 
 import pipeline
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 TOKENS = np.random.default_rng(0).integers(255, size=(4, 9), dtype=np.int32)
 SMALL = "model.num_hidden_layers=2 model.first_k_dense_replace=0 model.index_topk=4 data.seq_len=8 batch.size=4"
@@ -25,19 +25,19 @@ SMALL = "model.num_hidden_layers=2 model.first_k_dense_replace=0 model.index_top
 def glm5(layout="mesh.stage=3 batch.microbatches=4"):
     """By default with recomputation, idle ticks and padding slots."""
     config = load_config("glm5-tiny", f"{SMALL} optimizer.name=adamw loss.balance_weight=0.1 {layout}".split())
-    return Trainer(config, build_mesh(config))
+    return step_of(config)
 
 
 @pytest.mark.slow
 def test_extra_losses_and_router_counts_do_not_depend_on_microbatches_or_stages():
-    def first_step(trainer):
-        state = trainer.init()
-        trainer.evaluate(state, TOKENS)
-        (_, stats), _ = trainer.pipe.value_and_grad(**trainer.pipeline_arguments(state, jnp.asarray(TOKENS)))
-        state, metrics = trainer.step(state, TOKENS)
+    def first_step(train_step):
+        state = train_step.init()
+        train_step.evaluate(state, TOKENS)
+        (_, stats), _ = train_step.pipe.value_and_grad(**train_step.pipeline_arguments(state, jnp.asarray(TOKENS)))
+        state, metrics = train_step.step(state, TOKENS)
         loads = {name: load for name, load in stats.items() if name.endswith("expert_load")}
-        gradients = leaves_by_path(trainer.pipe.unstack(state.optimizer["muon"].mu))
-        return jax.device_get((metrics, loads, gradients, leaves_by_path(trainer.pipe.unstack(state.model_state))))
+        gradients = leaves_by_path(train_step.pipe.unstack(state.optimizer["muon"].mu))
+        return jax.device_get((metrics, loads, gradients, leaves_by_path(train_step.pipe.unstack(state.model_state))))
 
     several, one = first_step(glm5()), first_step(glm5("mesh.stage=1 batch.microbatches=1 pipeline.recompute=none"))
     chex.assert_trees_all_close(several, one, rtol=1e-4, atol=1e-7)
@@ -61,8 +61,8 @@ def test_the_loss_is_a_mean_over_counted_targets(losses, expected):
 
 @pytest.mark.slow
 def test_one_infinite_gradient_skips_the_whole_step(monkeypatch):
-    trainer = Trainer(glm5().config, glm5().mesh)
-    value_and_grad = trainer.pipe.value_and_grad
+    train_step = TrainStep(glm5().spec, glm5().layout, glm5().mesh)
+    value_and_grad = train_step.pipe.value_and_grad
 
     def poisoned(**arguments):
         result, grads = value_and_grad(**arguments)
@@ -70,12 +70,12 @@ def test_one_infinite_gradient_skips_the_whole_step(monkeypatch):
         spike = jnp.where(tokens[0, 0] == 255, jnp.inf, 0)
         return result, grads | {"tied/embed/embedding": grads["tied/embed/embedding"].at[0, 0].add(spike)}
 
-    monkeypatch.setattr(trainer.pipe, "value_and_grad", poisoned)
-    clean, skipping = (trainer.step(trainer.init(), TOKENS)[0] for _ in range(2))
-    skipping, metrics = trainer.step(skipping, np.full_like(TOKENS, 255))
+    monkeypatch.setattr(train_step.pipe, "value_and_grad", poisoned)
+    clean, skipping = (train_step.step(train_step.init(), TOKENS)[0] for _ in range(2))
+    skipping, metrics = train_step.step(skipping, np.full_like(TOKENS, 255))
     assert (metrics["skipped"], np.isfinite(metrics["loss"])) == (True, True)
     chex.assert_trees_all_equal(skipping, clean)
-    chex.assert_trees_all_equal(trainer.step(skipping, TOKENS), trainer.step(clean, TOKENS))
+    chex.assert_trees_all_equal(train_step.step(skipping, TOKENS), train_step.step(clean, TOKENS))
 
 
 @pytest.mark.slow

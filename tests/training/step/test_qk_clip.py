@@ -6,14 +6,13 @@ import pytest
 from flax import nnx
 from numpy_glm5 import NumpyGlm5
 from runs import DATA, saved_with_noise
+from steps import step_of
 
 from jaxmuon.models import load_pretrained
 from jaxmuon.models.weights import variables_by_path
 from jaxmuon.optim.base.paths import leaves_by_path
-from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.step.qk_clip import sow_largest_logits
-from jaxmuon.training.step.train_step import Trainer
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 13), dtype=np.int32)
 
@@ -58,8 +57,10 @@ def test_a_step_follows_the_rule_on_every_axis(tmp_path):
     limit = float(np.median(largest))
 
     config = load_config("glm5-tiny", [*overrides, f"optimizer.qk_clip={limit}"])
-    trainer = Trainer(config, build_mesh(config))
-    state, metrics = trainer.step(trainer.start(*map(trainer.pipe.stack, nnx.state(model, nnx.Param, ...))), TOKENS)
+    train_step = step_of(config)
+    state, metrics = train_step.step(
+        train_step.start(*map(train_step.pipe.stack, nnx.state(model, nnx.Param, ...))), TOKENS
+    )
     assert metrics["max_attention_logit"] == pytest.approx(largest.max(), rel=1e-5)
 
     expected = jax.tree.map(lambda x: np.array(x, np.float64), leaves_by_path(nnx.state(model, nnx.Param)))
@@ -70,7 +71,7 @@ def test_a_step_follows_the_rule_on_every_axis(tmp_path):
             query[:, :plain] *= np.sqrt(gamma)
             query[:, plain:] *= gamma
             key[:, :plain] *= 1 if block == "layers/1" else np.sqrt(gamma)
-    for path, weight in leaves_by_path(trainer.pipe.unstack(state.params)).items():
+    for path, weight in leaves_by_path(train_step.pipe.unstack(state.params)).items():
         np.testing.assert_allclose(weight, expected[path], rtol=1e-5, err_msg=path)
 
 
@@ -81,10 +82,10 @@ def test_it_holds_the_logits_of_a_run_that_would_pass_the_limit():
 
     def largest_logits(limit):
         config = load_config("glm5-tiny", f"{sizes} {settings} optimizer.qk_clip={limit}".split())
-        trainer, largest = Trainer(config, build_mesh(config)), []
-        state = trainer.init()
+        train_step, largest = step_of(config), []
+        state = train_step.init()
         for step in range(80):
-            state, metrics = trainer.step(state, np.roll(TOKENS % 5, step))
+            state, metrics = train_step.step(state, np.roll(TOKENS % 5, step))
             largest.append(float(metrics["max_attention_logit"]))
         return max(largest)
 

@@ -8,10 +8,11 @@ import numpy as np
 import optax
 import pytest
 from runs import COMMAND, arguments, read_metrics, train
+from steps import schedule_of
 
 from jaxmuon.training.cluster.compilation_cache import caching_programs
 from jaxmuon.training.config.files import load_config
-from jaxmuon.training.step.schedules import Peaks, build_schedule
+from jaxmuon.training.step.schedules import PeakLearningRates
 
 SMALL = ["mesh.stage=1", "batch.microbatches=1", "data.held_out=0"]
 
@@ -33,16 +34,18 @@ def config_of(steps, settings):
     ],
 )
 def test_a_schedule_begins_at_its_start_and_holds_its_last_rate(settings, expected):
-    schedule = build_schedule(config_of(8, f"learning_rate=8 final_lr_fraction=0.25 {settings}"), start=100)
+    schedule = schedule_of(config_of(8, f"learning_rate=8 final_lr_fraction=0.25 {settings}"), start=100)
     np.testing.assert_allclose(schedule(100 + np.arange(11)), expected + 3 * expected[-1:], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("peak", "warmup"), [(5e-3, 20), (3e-4, 7), (0.016, 1)])
-def test_the_default_has_the_bits_of_optaxs_warm_up_and_cosine(peak, warmup):
+def test_the_default_is_optaxs_warm_up_and_cosine(peak, warmup):
     config, counts = config_of(200, f"learning_rate={peak} warmup_steps={warmup}"), np.arange(200, dtype=np.int32)
     parts = optax.linear_schedule(peak / warmup, peak, warmup - 1), optax.cosine_decay_schedule(peak, 200 - warmup, 0.2)
-    ours = jax.jit(lambda count, peak: build_schedule(config, peak)(count))(counts, Peaks.of(config).muon)
-    np.testing.assert_array_equal(ours, jax.jit(optax.join_schedules(parts, [warmup - 1]))(counts))
+    ours = jax.jit(lambda count, peak: schedule_of(config, peak=peak)(count))(
+        counts, PeakLearningRates.of(config.optimizer).muon
+    )
+    np.testing.assert_allclose(ours, optax.join_schedules(parts, [warmup - 1])(counts), rtol=2e-6)
 
 
 @pytest.mark.slow

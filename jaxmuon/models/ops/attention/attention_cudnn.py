@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxmuon.models.ops.attention import cudnn_calls
-from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, Mixed, Peaks, Values, visible_keys
+from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, MaxLogits, Mixed, Values, visible_keys
 from jaxmuon.models.ops.attention.cudnn_calls import Bias, Packing, Statistics
 from jaxmuon.models.ops.recompute import PRODUCT, named
 from jaxmuon.models.ops.varying import vary, varying_axes
@@ -20,13 +20,15 @@ MOST_DOCUMENTS = 32
 _HIDDEN = -(2.0**41)  # cuDNN subtracts such entries from one another, so they must be far from overflowing.
 
 
-def masked(queries: Heads, keys: Keys, values: Values, visible: Visible | None, scale: float) -> tuple[Mixed, Peaks]:
+def masked(
+    queries: Heads, keys: Keys, values: Values, visible: Visible | None, scale: float
+) -> tuple[Mixed, MaxLogits]:
     """The mixed values and the logsumexp. A mask is a dense bias to cuDNN, so it skips no work."""
     bias = None if visible is None else _as_bias(visible, queries.dtype)
     return _attend(scale, False, *_alike(queries, keys, values, bias))
 
 
-def packed(queries: Heads, keys: Keys, values: Values, documents: Documents, scale: float) -> tuple[Mixed, Peaks]:
+def packed(queries: Heads, keys: Keys, values: Values, documents: Documents, scale: float) -> tuple[Mixed, MaxLogits]:
     """Like `masked`, with no work for pairs of two documents. Keys and values must be equally wide."""
     return _attend(scale, True, *_alike(queries, keys, values, documents))
 
@@ -42,19 +44,19 @@ def _as_bias(visible: Visible, dtype: Any) -> Bias:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
     scale: float, is_packed: bool, queries: Heads, keys: Keys, values: Values, mask: Any
-) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
     results, _ = _forward(scale, is_packed, queries, keys, values, mask)
     return results
 
 
-def _forward(scale: float, is_packed: bool, *arguments: Any) -> tuple[tuple[Mixed, Peaks], Any]:
+def _forward(scale: float, is_packed: bool, *arguments: Any) -> tuple[tuple[Mixed, MaxLogits], Any]:
     queries, keys, values, mask = arguments
 
-    def run(mask: Bias | None) -> tuple[Mixed, Peaks]:
+    def run(mask: Bias | None) -> tuple[Mixed, MaxLogits]:
         mixed, statistics = cudnn_calls.forward(queries, keys, values, mask, scale)
         return mixed, statistics.swapaxes(1, 2)
 
-    def run_packed(documents: "_Documents") -> tuple[Mixed, Peaks]:
+    def run_packed(documents: "_Documents") -> tuple[Mixed, MaxLogits]:
         mixed, statistics = cudnn_calls.forward(queries, keys, values, documents.packing(queries, keys), scale)
         return mixed, documents.by_token(statistics)
 
@@ -62,7 +64,7 @@ def _forward(scale: float, is_packed: bool, *arguments: Any) -> tuple[tuple[Mixe
     return results, (arguments, results)
 
 
-def _backward(scale: float, is_packed: bool, saved: Any, cotangents: tuple[Mixed, Peaks]) -> tuple[Any, ...]:
+def _backward(scale: float, is_packed: bool, saved: Any, cotangents: tuple[Mixed, MaxLogits]) -> tuple[Any, ...]:
     (queries, keys, values, mask), (mixed, logsumexp) = saved
     d_mixed, _ = cotangents
 
@@ -104,10 +106,10 @@ class _Documents:
         offsets = (self._starts * x[0, 0].size for x in (queries, keys))
         return Packing(*(x.reshape(self._rows, -1) for x in (lengths, *offsets)))
 
-    def by_token(self, statistics: Statistics) -> Peaks:
+    def by_token(self, statistics: Statistics) -> MaxLogits:
         positions = jnp.arange(len(self._number)) - self._starts[self._number]
         return statistics[self._number, :, positions].reshape(self._rows, self._length, -1)
 
-    def by_document(self, logsumexp: Peaks) -> Statistics:
+    def by_document(self, logsumexp: MaxLogits) -> Statistics:
         tokens = self._starts[: self._most, None] + jnp.arange(self._length)
         return jax.lax.collapse(logsumexp, 0, 2).at[tokens].get(mode="clip").swapaxes(1, 2)

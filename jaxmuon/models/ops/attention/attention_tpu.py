@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from jaxmuon.models.ops.attention.causal import Heads, Keys, Mixed, Peaks, Values
+from jaxmuon.models.ops.attention.causal import Heads, Keys, MaxLogits, Mixed, Values
 from jaxmuon.models.ops.recompute import PRODUCT, named
 from jaxmuon.models.ops.varying import vary, varying_axes
 
@@ -31,7 +31,7 @@ _MASKED = -1e30
 
 def flash_attention(
     queries: Heads, keys: Keys, values: Values, segment_ids: Segments | None, scale: float
-) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
     """Returns the mixed values and the logsumexp of each query's logits."""
     batch, length = queries.shape[:2]
     block = min(BLOCK, _LANES * math.ceil(length / _LANES))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmuon.models.ops.attention.causal import Heads, Keys, Mask, Mixed, Values, attend
-from jaxmuon.models.ops.attention.key_selection import NO_KEY, Selected
+from jaxmuon.models.ops.attention.key_selection import NO_KEY, TopKIndices
 from jaxmuon.models.ops.attention.sparse import UpProjection, absorb, as_mask
 
 
@@ -24,7 +24,7 @@ def write_in_place(
 
 
 def cached_attention(
-    queries: Heads, keys: Keys, values: Values, visible: Mask, selected: Selected | None, *, scale: float
+    queries: Heads, keys: Keys, values: Values, visible: Mask, selected: TopKIndices | None, *, scale: float
 ) -> Mixed:
     """A query reads the keys that are `selected`, or else all that are `visible`."""
     if selected is None:
@@ -43,7 +43,7 @@ def cached_latent_attention(
     latents: Float[Array, "batch key latent"],
     up: UpProjection,
     visible: Mask,
-    selected: Selected | None,
+    selected: TopKIndices | None,
     *,
     scale: float,
 ) -> Mixed:

@@ -17,7 +17,7 @@ Keys = Float[Array, "batch key groups dim"]
 Values = Float[Array, "batch key groups value_dim"]
 Mixed = Float[Array, "batch seq heads value_dim"]
 Pairs = Float[Array, "batch heads seq key"]
-Peaks = Float[Array, "batch seq heads"]
+MaxLogits = Float[Array, "batch seq heads"]
 """The largest scaled logit among the keys that a query reads, or a bound on it. It has no gradient."""
 
 QUERY_BLOCK = 256
@@ -101,7 +101,7 @@ def attend(queries: Heads, keys: Keys, values: Values, mask: Mask, scale: float)
     return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2), weights, logits
 
 
-def peaks_of(logits: Pairs, reduce: Callable[..., Array] = jnp.max) -> Peaks:
+def peaks_of(logits: Pairs, reduce: Callable[..., Array] = jnp.max) -> MaxLogits:
     return reduce(jax.lax.stop_gradient(logits), axis=-1).swapaxes(1, 2)
 
 

@@ -15,8 +15,8 @@ from jaxmuon.models.ops.attention.causal import (
     Heads,
     Keys,
     Mask,
+    MaxLogits,
     Mixed,
-    Peaks,
     Values,
     attend,
     map_queries,
@@ -48,8 +48,8 @@ def _reference_with_peaks(
     *,
     scale: float,
     window: int | None = None,
-) -> tuple[Mixed, Peaks]:
-    def attend_block(queries: Heads, key_side: tuple[Keys, Values], visible: Mask) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
+    def attend_block(queries: Heads, key_side: tuple[Keys, Values], visible: Mask) -> tuple[Mixed, MaxLogits]:
         mixed, _, logits = attend(queries, *key_side, visible, scale)
         return mixed, peaks_of(logits, reduce)
 
@@ -58,7 +58,7 @@ def _reference_with_peaks(
 
 def _cudnn(
     queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float, window: int | None = None
-) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
     visible = None
     if documents or window:
         batch, length, *_ = queries.shape
@@ -68,7 +68,7 @@ def _cudnn(
 
 def _cudnn_packed(
     queries: Heads, keys: Keys, values: Values, documents: Documents, *, scale: float, window: None = None
-) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
     return attention_cudnn.packed(queries, keys, values, documents, scale)
 
 
@@ -100,7 +100,7 @@ def _cudnn_kernels(architecture: Architecture) -> list[Kernel]:
 
 def _pallas(
     queries: Heads, keys: Keys, values: Values, documents: Documents | None, *, scale: float, window: None = None
-) -> tuple[Mixed, Peaks]:
+) -> tuple[Mixed, MaxLogits]:
     from jaxmuon.models.ops.attention.attention_tpu import flash_attention  # Pallas takes a second to import.
 
     return flash_attention(queries, keys, values, documents and documents.segment_ids, scale)
@@ -135,7 +135,7 @@ def _sample_many_documents(key: Array, *types: Any, scale: float, **_: Any) -> t
     return *heads, Documents(places % 2, places // 2)
 
 
-def _with_constant_logsumexp(run: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Mixed, Peaks]:
+def _with_constant_logsumexp(run: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Mixed, MaxLogits]:
     mixed, logsumexp = run(*arguments, **options)
     return mixed, jax.lax.stop_gradient(logsumexp)
 
@@ -165,7 +165,7 @@ attention_with_logsumexp = Op(
 )
 
 
-def attention_with_peaks(*arguments: Any, **options: Any) -> tuple[Mixed, Peaks]:
+def attention_with_peaks(*arguments: Any, **options: Any) -> tuple[Mixed, MaxLogits]:
     """Takes what `attention` does. A kernel gives the logsumexp, which is above the peak by at most log(keys)."""
     if attention_with_logsumexp.kernel_for(*arguments, **options):
         return attention_with_logsumexp(*arguments, **options)

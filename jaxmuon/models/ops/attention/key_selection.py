@@ -10,7 +10,7 @@ from jaxmuon.models.ops.attention.causal import Documents, Mask, map_queries, vi
 from jaxmuon.models.ops.attention.index_scores import IndexerProjections, Scores, index_scores, score_keys
 from jaxmuon.models.ops.recompute import CHOICE, named
 
-Selected = Int[Array, "batch query count"]
+TopKIndices = Int[Array, "batch query count"]
 """The places of each query's keys, filled up with `NO_KEY`."""
 Losses = Float[Array, "batch query"]
 
@@ -20,12 +20,12 @@ NO_KEY = -1
 @jax.named_scope("key selection")
 def select_keys(
     index: IndexerProjections, count: int, documents: Documents | None = None, head_axes: tuple[str, ...] = ()
-) -> Selected | None:
+) -> TopKIndices | None:
     """Each query's `count` best visible keys, or None if that is all of them. Of equal scores, the earlier key wins."""
     if count >= index.keys.shape[1]:
         return None
 
-    def select(query_side: tuple[Array, Array], keys: Array, visible: Mask) -> Selected:
+    def select(query_side: tuple[Array, Array], keys: Array, visible: Mask) -> TopKIndices:
         if keys.shape[1] > count:
             return best_keys(*query_side, keys, visible, count, head_axes)
         places = jnp.where(visible, jnp.arange(keys.shape[1]), NO_KEY)
@@ -38,7 +38,7 @@ def select_keys(
     return named(CHOICE, map_queries(select, (index.queries, index.weights), index.keys, documents))
 
 
-def _select_at_once(scores: Scores, count: int, documents: Documents | None, head_axes: tuple[str, ...]) -> Selected:
+def _select_at_once(scores: Scores, count: int, documents: Documents | None, head_axes: tuple[str, ...]) -> TopKIndices:
     """Of the devices that split the heads, each sums the scores of some of the queries, and sorts those."""
     scores = jnp.where(visible_keys(documents, scores.shape[1]), scores, -jnp.inf)
     own = _best(jax.lax.psum_scatter(scores, head_axes, scatter_dimension=1, tiled=True), count)
@@ -47,14 +47,14 @@ def _select_at_once(scores: Scores, count: int, documents: Documents | None, hea
 
 def best_keys(
     queries: Array, weights: Array, keys: Array, visible: Mask, count: int, head_axes: tuple[str, ...] = ()
-) -> Selected:
+) -> TopKIndices:
     """`select_keys` for one block of queries, among more than `count` keys."""
     score = functools.partial(score_keys, "bsd", head_axes=())
     scores = jax.lax.platform_dependent(queries, weights, keys, cpu=_score_on_cpu, default=score)
     return _best(jnp.where(visible, jax.lax.psum(scores, head_axes), -jnp.inf), count)
 
 
-def _best(scores: Scores, count: int) -> Selected:
+def _best(scores: Scores, count: int) -> TopKIndices:
     best, places = jax.lax.top_k(jnp.where(scores == 0, 0, scores), count)  # `top_k` ranks -0 below 0.
     return jnp.where(best > -jnp.inf, places, NO_KEY)
 

@@ -19,8 +19,8 @@ from jaxmuon.models.ops.attention.causal import (
     Heads,
     Keys,
     Mask,
+    MaxLogits,
     Mixed,
-    Peaks,
     Values,
     attend,
     map_queries,
@@ -37,7 +37,7 @@ from jaxmuon.models.ops.attention.index_scores import (
     sample_index,
     score_keys,
 )
-from jaxmuon.models.ops.attention.key_selection import NO_KEY, Losses, Selected, indexer_loss, select_keys
+from jaxmuon.models.ops.attention.key_selection import NO_KEY, Losses, TopKIndices, indexer_loss, select_keys
 from jaxmuon.models.ops.blocks import map_blocks
 from jaxmuon.models.ops.kernels import NVIDIA, Architecture, Kernel, Op, normal_like
 from jaxmuon.models.ops.recompute import NARROW, PRODUCT, named
@@ -57,13 +57,13 @@ def masked_attention(
     keys: Keys,
     values: Values,
     index: IndexerProjections | None,
-    selected: Selected | None,
+    selected: TopKIndices | None,
     documents: Documents | None,
     *,
     scale: float,
     head_axes: tuple[str, ...],
     with_peaks: bool = False,
-) -> tuple[Mixed, Losses | None, Peaks | None]:
+) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     """Returns the mixed values and, given `index`, the indexer's loss. Devices along `head_axes` split the heads."""
 
     def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Any, ...]:
@@ -93,13 +93,13 @@ def _reference(
     latents: Latents,
     up: UpProjection,
     index: IndexerProjections | None,
-    selected: Selected | None,
+    selected: TopKIndices | None,
     documents: Documents | None,
     *,
     scale: float,
     head_axes: tuple[str, ...],
     with_peaks: bool = False,
-) -> tuple[Mixed, Losses | None, Peaks | None]:
+) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     keys, values = expand_latents(latents, up, queries.shape[-1])
     return masked_attention(
         queries, keys, values, index, selected, documents, scale=scale, head_axes=head_axes, with_peaks=with_peaks
@@ -112,17 +112,17 @@ def _gathered(
     latents: Latents,
     up: UpProjection,
     index: IndexerProjections | None,
-    selected: Selected,
+    selected: TopKIndices,
     documents: Documents | None,
     *,
     scale: float,
     head_axes: tuple[str, ...],
     with_peaks: bool = False,
-) -> tuple[Mixed, Losses | None, Peaks | None]:
+) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     """All heads read the same latents, so a query gathers them once. It works on `pairs` (query, key) at a time."""
     block = max(pairs // (len(selected) * selected.shape[-1]), 1)
 
-    def attend_block(rows: tuple[Array, Selected], table: Latents) -> tuple[Array, Scores, Array | None]:
+    def attend_block(rows: tuple[Array, TopKIndices], table: Latents) -> tuple[Array, Scores, Array | None]:
         results: Any = _attend_selected(scale, *vary((*rows, table), varying_axes((rows, table))))
         mixed, *statistics = results
         weights, peaks = jax.lax.stop_gradient(statistics)
@@ -149,7 +149,7 @@ def _gathered(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend_selected(
-    scale: float, queries: Absorbed, selected: Selected, table: Latents
+    scale: float, queries: Absorbed, selected: TopKIndices, table: Latents
 ) -> tuple[Absorbed, Scores, Array]:
     """The mixed latents, and without a gradient, the heads' mean weights and each head's largest logit."""
     latents, logits = _gather_and_score(scale, queries, selected, table)
@@ -176,7 +176,7 @@ def _attend_backward(scale: float, arguments: tuple[Array, ...], cotangents: tup
 _attend_selected.defvjp(lambda scale, *arguments: (_attend_selected(scale, *arguments), arguments), _attend_backward)
 
 
-def _gather_and_score(scale: float, queries: Absorbed, selected: Selected, table: Latents) -> tuple[Array, Array]:
+def _gather_and_score(scale: float, queries: Absorbed, selected: TopKIndices, table: Latents) -> tuple[Array, Array]:
     latents = _gather(table.astype(queries.dtype), selected)
     logits = scale * jnp.einsum("bthr,btkr->bthk", queries, latents, preferred_element_type=jnp.float32)
     return latents, jnp.where(selected[:, :, None] == NO_KEY, -jnp.inf, logits)
@@ -187,13 +187,13 @@ def _masked_in_cudnn(
     latents: Latents,
     up: UpProjection,
     index: IndexerProjections | None,
-    selected: Selected | None,
+    selected: TopKIndices | None,
     documents: Documents | None,
     *,
     scale: float,
     head_axes: tuple[str, ...],
     with_peaks: bool = False,
-) -> tuple[Mixed, Losses | None, Peaks | None]:
+) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     """cuDNN keeps its weights to itself, so a kernel of ours works them out again from its logsumexp."""
     from jaxmuon.models.ops.attention import pairs_gpu  # Pallas takes a second to import.
 
@@ -219,7 +219,7 @@ def _masked_in_cudnn(
     return mixed, indexer_loss(scores, attention, selected != NO_KEY), peaks
 
 
-def _pick(square: Scores, selected: Selected) -> Float[Array, "batch query count"]:
+def _pick(square: Scores, selected: TopKIndices) -> Float[Array, "batch query count"]:
     batch, query, _ = jnp.indices(selected.shape, sparse=True)
     return square.at[batch, query, selected].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -246,11 +246,11 @@ def absorb(
     return into_latent, to_values.swapaxes(0, 1)
 
 
-def _gather(table: Float[Array, "batch seq dim"], selected: Selected) -> Float[Array, "batch query count dim"]:
+def _gather(table: Float[Array, "batch seq dim"], selected: TopKIndices) -> Float[Array, "batch query count dim"]:
     return jax.vmap(lambda rows, places: rows.at[places].get(mode="promise_in_bounds"))(table, jnp.maximum(selected, 0))
 
 
-def as_mask(selected: Selected, keys: int) -> Mask:
+def as_mask(selected: TopKIndices, keys: int) -> Mask:
     batch, query, _ = jnp.indices(selected.shape, sparse=True)
     nothing = jnp.zeros((*selected.shape[:2], keys), bool)
     return nothing.at[batch, query, selected].set(True, mode="drop", wrap_negative_indices=False)

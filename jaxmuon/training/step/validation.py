@@ -1,31 +1,32 @@
 """The samples that a run scores and never trains on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from jaxmuon.data import OwnRows, WeightedBatch, held_out_batches
-from jaxmuon.training.config.settings import Config
-from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.data import OwnRows, Source, WeightedBatch, held_out_batches
 from jaxmuon.training.state import TrainState
-from jaxmuon.training.step.train_step import Trainer
+from jaxmuon.training.step.train_step import TrainStep
 
 
 class Validation:
-    """The held-out ends of the training sources as `eval_loss`, and each of `eval.data` as `eval_loss/NAME`."""
+    """What is `held_out` of the training sources as `eval_loss`, and each that is `named` as `eval_loss/NAME`."""
 
-    def __init__(self, config: Config, data: Dataset, rows: OwnRows) -> None:
-        sources = {"": data.held_out} | {f"/{name}": [source] for name, source in data.validation.items()}
-        batches = {
-            x: [*held_out_batches(own, config.batch.size, config.eval.batches, rows)] for x, own in sources.items()
-        }
-        self._batches = {suffix: own for suffix, own in batches.items() if own}
+    def __init__(
+        self, held_out: Sequence[Source], named: Mapping[str, Source], batch_size: int, most_batches: int, rows: OwnRows
+    ) -> None:
+        sources = {"": held_out} | {f"/{name}": [source] for name, source in named.items()}
+        self._batches: dict[str, list[WeightedBatch]] = {}
+        for suffix, own in sources.items():
+            batches = list(held_out_batches(own, batch_size, most_batches, rows))
+            if batches:
+                self._batches[suffix] = batches
 
     def __bool__(self) -> bool:
         return bool(self._batches)
 
-    def score(self, trainer: Trainer, state: TrainState) -> dict[str, float]:
+    def score(self, train_step: TrainStep, state: TrainState) -> dict[str, float]:
         metrics = {}
         for suffix, batches in self._batches.items():
-            metrics[f"eval_loss{suffix}"] = trainer.weighted_loss(state, batches)
+            metrics[f"eval_loss{suffix}"] = train_step.weighted_loss(state, batches)
             metrics[f"eval_tokens{suffix}"] = _targets(batches)
         return metrics
 

@@ -1,0 +1,32 @@
+"""What a checkpoint says of its run's data."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxmuon.training.config.specs import DataSpec
+from jaxmuon.training.migrate import Record
+from jaxmuon.training.run_folder import RunFolder
+
+
+class DataState(NamedTuple):
+    """The last three fields are empty unless the stored run is a branch.
+
+    Attributes:
+        folder: The stored run's, which has its tokenizer and its lists of documents.
+        spec: Its settings.
+        step: The checkpoint's.
+        records: Each source, and how far it had been read by then.
+        is_own: Whether the run that opens it is that very run, and not a branch of it.
+        began: The same records from before its first step.
+        set_aside: Those of the sources that only earlier runs read.
+        mixed: The samples that earlier runs had drawn from its very mix.
+    """
+
+    folder: RunFolder
+    spec: DataSpec
+    step: int
+    records: Sequence[Record]
+    is_own: bool
+    began: Sequence[Record] = ()
+    set_aside: Sequence[Record] = ()
+    mixed: int = 0
