@@ -292,7 +292,8 @@ class Pipeline:
             The loss; what the layers sowed as `nnx.Intermediate`, reduced over microbatches and batch axes, by path,
             beside any metrics by name; and gradients in float32, sharded as the parameters are.
         """
-        if unknown := set(frozen) - params.keys():
+        unknown = set(frozen) - params.keys()
+        if unknown:
             raise ValueError(f"frozen has {min(unknown)!r}, which is not a key of params.")
         arguments = self._arguments(params, state, inputs, targets, key, broadcast)
         loss, stats, grads = self._modes.step().run(arguments, backward=True, frozen=frozenset(frozen))

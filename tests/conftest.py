@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 jaxtyping.Array = jax.Array | np.ndarray  # JAX takes both, and tests often give it NumPy's.
-jaxtyping.install_import_hook(["jaxmuon", "pipeline"], "shape_checks.check")
+if os.environ.get("CHECK_SHAPES") != "0":  # They make tracing slower, and CI needs them only once.
+    jaxtyping.install_import_hook(["jaxmuon", "pipeline"], "shape_checks.check")
+gc.set_threshold(100_000)  # As the command does, since tracing makes millions of objects that live on.
 # A collective that only some devices reach would otherwise hang the suite.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_collective_call_terminate_timeout_seconds=120"
 if jax.__version_info__ < (0, 11):  # The older emitters compile faster. CI's other version of jax has only the newer.
@@ -17,7 +20,9 @@ if jax.__version_info__ < (0, 11):  # The older emitters compile faster. CI's ot
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
-jax.config.update("jax_disable_most_optimizations", True)  # Tests spend their time compiling, not running.
+# Tests spend their time compiling, not running. So do the processes that they start.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=12)
 hypothesis.settings.load_profile("seeded")
 

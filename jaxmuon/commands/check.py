@@ -147,7 +147,8 @@ def _check_step(train_step: TrainStep) -> Outcome:
     got = _two_steps(train_step)
     expected = _two_steps(TrainStep(spec._replace(kernels="xla"), plain, one_device_mesh()))
     loss, norm, next_loss = np.nan_to_num(np.abs(got / expected - 1), nan=np.inf).tolist()
-    errors, limit = (max(loss, next_loss), norm), STEP_TOLERANCES[spec.dtype]
+    errors = (max(loss, next_loss), norm)
+    limit = STEP_TOLERANCES[spec.dtype]
     problem = f"differs from one device's by {max(errors):.1e}, where rounding explains {limit:.0e}"
     shapes = " ".join(override.removeprefix("mesh.") for override in train_step.layout.mesh_settings.as_overrides())
     return Outcome("a small step", "", shapes, errors, problem if max(errors) > limit else "")

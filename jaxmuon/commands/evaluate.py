@@ -177,7 +177,8 @@ def _pretrained_settings(name: str, changes: dict[str, Any]) -> dict[str, Any]:
 
 def _config(settings: dict[str, Any], changes: dict[str, Any]) -> Config:
     """Unless `batch.size` is given, each replica and microbatch gets as many rows as one had."""
-    if isinstance(batch := changes.get("batch", {}), dict) and "size" not in batch:
+    batch = changes.get("batch", {})
+    if isinstance(batch, dict) and "size" not in batch:
         mesh = changes.get("mesh")
         counts = mesh.get("data") if isinstance(mesh, dict) else 1, batch.get("microbatches")
         size = settings["batch"]["size"] * math.prod(count for count in counts if type(count) is int and count > 0)
@@ -241,7 +242,9 @@ def _score(train_step: TrainStep, weights: CheckpointReader | PretrainedWeights,
     else:
         params, model_state = pretrained_stacks(train_step.pipe, weights)
         state = TrainState(params, model_state, None)
-    size, rows, scores = train_step.spec.batch.size, own_rows(train_step.abstract_batch), {}
+    size = train_step.spec.batch.size
+    rows = own_rows(train_step.abstract_batch)
+    scores = {}
     for name, source in sources.items():
         batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")
         loss = train_step.weighted_loss(state, batches)

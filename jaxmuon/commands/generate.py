@@ -104,7 +104,8 @@ def stream_text(name: str, step: int | None, request: Request) -> Iterator[str]:
     # A run that names no stop token has learnt its tokenizer's, which its export gets too.
     own_stops = stopping_of(model).tokens or (tokenizer.end[-1:] if folder else ())
     stopping = Stopping((*own_stops, *end_of_turn))
-    prompts, key = np.array([ids]), jax.random.key(request.seed)
+    prompts = np.array([ids])
+    key = jax.random.key(request.seed)
     columns = stream_tokens(model, prompts, np.ones_like(prompts, bool), max_tokens, settings, key, stopping)
     return _text(columns, tokenizer, ids, stopping, max_tokens)
 
@@ -117,7 +118,8 @@ def _text(
     def tokens() -> Iterator[int]:
         nonlocal has_stopped
         for column in columns:
-            if not (has_stopped := column.item() in stopping.tokens):
+            has_stopped = column.item() in stopping.tokens
+            if not has_stopped:
                 yield column.item()
 
     yield from stream_decoded(tokenizer, prompt, tokens())
@@ -134,7 +136,8 @@ def _encode(
     except UnicodeError:
         raise ValueError("--prompt is not valid UTF-8.") from None
     if template_kwargs is None:
-        ids, end_of_turn = encode_prompt(tokenizer, prompt), ()
+        ids = encode_prompt(tokenizer, prompt)
+        end_of_turn = ()
     else:
         template = ChatTemplate(tokenizer)
         ids = template.prompt([{"role": "user", "content": prompt}], template_kwargs).tolist()

@@ -236,7 +236,8 @@ def register(family: Family) -> Family:
     """
     if not (isinstance(family, type) and issubclass(family, ModelConfig)):
         raise ValueError(f"register takes a subclass of jaxmuon.models.ModelConfig, but was given {family!r}.")
-    if not isinstance(name := family.model_fields["model_type"].default, str):
+    name = family.model_fields["model_type"].default
+    if not isinstance(name, str):
         raise ValueError(f'{family.__name__} needs a name. Give it a field such as `model_type: str = "mine"`.')
     if "dtype" in family.model_fields:
         raise ValueError(f"Rename the field dtype of {family.__name__}: in config.json, that is the weights' type.")

@@ -70,7 +70,8 @@ def describe(params: PyTree, *, ties: Ties | None = None, step: int = 0, **optio
     with hiding(copies):
         options_by_path = PerParameterOptions(**per_parameter).resolve(owners, jnp.int32(step))
 
-    rows, counts = [], collections.Counter()
+    rows = []
+    counts = collections.Counter()
     for path, leaf in leaves_by_path(params).items():
         shape = jnp.shape(leaf)
         if path in copies:
@@ -99,7 +100,8 @@ def _row(path: str, shape: tuple[int, ...], options: LeafOptions, arguments: dic
     rule = options.rule
     if not isinstance(rule, Muon | AdamW):
         return _TableRow(path, str(shape), Frozen.__name__)
-    is_muon, has_two_rates = isinstance(rule, Muon), arguments["adam_learning_rate"] is not None
+    is_muon = isinstance(rule, Muon)
+    has_two_rates = arguments["adam_learning_rate"] is not None
     decay = np.asarray(0 if rule.hyperball else options.weight_decay * options.decay_mask)
     return _TableRow(
         path,

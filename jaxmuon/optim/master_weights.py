@@ -51,9 +51,11 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         if params is None:
             raise ValueError("master_weights needs the parameters: call update(grads, state, params).")
         grads = jax.tree.map(lambda grad: _to_float32(grad) if is_half(grad) else grad, updates)
-        weights, masters = leaves_by_path(params), leaves_by_path(state.masters)
+        weights = leaves_by_path(params)
+        masters = leaves_by_path(state.masters)
         trained = [path for path in leaves_by_path(updates) if path in weights]  # The others' gradients are None.
-        if changed := [path for path in trained if is_half(weights[path]) != (path in masters)]:
+        changed = [path for path in trained if is_half(weights[path]) != (path in masters)]
+        if changed:
             raise ValueError(f"{changed[0]} has changed its precision since master_weights' init. Call init again.")
         masters |= {path: _in_step_with(weights[path], masters[path]) for path in trained if path in masters}
         steps, inner_state = inner.update(grads, state.inner_state, replace_leaves(params, masters), **extra_args)

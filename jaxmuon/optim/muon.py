@@ -183,11 +183,13 @@ class _Optimizer:
         if params is None:
             raise ValueError("muon needs the parameters for weight decay: call update(grads, state, params).")
         params = seen_by_init(params, updates, state.mu)
-        options, weights = self.per_parameter.resolve(params, state.count), leaves_by_path(params)
+        options = self.per_parameter.resolve(params, state.count)
+        weights = leaves_by_path(params)
         check_state(state, weights, options)
         given = leaves_by_path(updates)
         grads = {path: checked_gradient(path, options[path], grad, weights[path]) for path, grad in given.items()}
-        muon, count = self.muon.at_step(state.count), jnp.asarray(optax.safe_increment(state.count))
+        muon = self.muon.at_step(state.count)
+        count = jnp.asarray(optax.safe_increment(state.count))
 
         # 1. The moments. They advance even where a ratio of 0 holds the weight.
         mu, nu = self._moments(muon, options, grads, leaves_by_path(state.mu), leaves_by_path(state.nu))
@@ -209,9 +211,11 @@ class _Optimizer:
     def _moments(
         self, muon: MuonDirection, options: _Options, grads: _Gradients, mu: GivenByPath, nu: GivenByPath
     ) -> tuple[LeavesByPath, LeavesByPath]:
-        new_mu, new_nu = {}, {}
+        new_mu = {}
+        new_nu = {}
         for path, grad in grads.items():
-            rule, sharding = options[path].rule, options[path].sharding
+            rule = options[path].rule
+            sharding = options[path].sharding
             if isinstance(rule, Muon):
                 new_mu[path] = constrain(muon.first_moment(mu[path], grad), sharding)
             elif isinstance(rule, AdamW):
@@ -236,7 +240,8 @@ class _Optimizer:
                     directions[path], jnp.asarray(nu[path]), self.normuon_beta, rule, muon.shape_factor
                 )
                 sharding = normuon.moment_sharding(options[path].sharding, x.ndim, rule)
-                directions[path], new_nu[path] = x, constrain(moment, sharding)
+                directions[path] = x
+                new_nu[path] = constrain(moment, sharding)
         return {path: x * muon.scale for path, x in directions.items()}, new_nu
 
     def _adam_directions(self, options: _Options, mu: LeavesByPath, nu: LeavesByPath, count: Step) -> LeavesByPath:

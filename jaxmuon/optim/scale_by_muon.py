@@ -59,7 +59,8 @@ def scale_by_muon(
     direction = MuonDirection.checked(momentum, nesterov, scaling, scale, newton_schulz)
     if callable(direction.momentum):
         raise ValueError("scale_by_muon counts no steps: schedule momentum in jaxmuon.muon, or by inject_hyperparams.")
-    dtype, declared = checked_moment_dtype(mu_dtype), DeclaredAxes()
+    dtype = checked_moment_dtype(mu_dtype)
+    declared = DeclaredAxes()
 
     def resolved_rules(params: PyTree) -> dict[str, Muon]:
         resolved = leaves_by_path(resolve_rules(rules, params, _LAST_TWO_AXES, declared, direction.is_symmetric))
@@ -81,8 +82,11 @@ def scale_by_muon(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ScaleByMuonState]:
-        grads, old_mu, given = leaves_by_path(updates), leaves_by_path(state.mu), none_as_masked(updates)
-        if unknown := grads.keys() - old_mu.keys():
+        grads = leaves_by_path(updates)
+        old_mu = leaves_by_path(state.mu)
+        given = none_as_masked(updates)
+        unknown = grads.keys() - old_mu.keys()
+        if unknown:
             raise ValueError(f"There is a gradient for {min(unknown)}, which the state has no momentum for.")
         layout = leaves_by_path(resolve_shardings(shardings, given))
         mu = {path: constrain(direction.first_moment(old_mu[path], g), layout.get(path)) for path, g in grads.items()}

@@ -72,7 +72,8 @@ class Ties:
                 raise ValueError(f"Ties needs a plain path first, as the owner, but has {group[0]!r}.")
         object.__setattr__(self, "groups", tuple(tuple(map(_as_copy, group)) for group in groups))
         paths = [_path(copy) for group in self.groups for copy in group]
-        if repeated := [path for path in paths if paths.count(path) > 1]:
+        repeated = [path for path in paths if paths.count(path) > 1]
+        if repeated:
             raise ValueError(f"Ties names {repeated[0]} twice. List all copies of a weight in one group.")
 
 
@@ -144,7 +145,8 @@ def copies_of(ties: Ties) -> dict[str, Copy]:
 
 def _copies_by_owner(tree: PyTree, ties: Ties) -> dict[str, list[Array]]:
     """Each weight's copies, the owner first, all oriented and sharded as the owner is. None has no copies."""
-    leaves, copies_by_owner = leaves_by_path(tree), {}
+    leaves = leaves_by_path(tree)
+    copies_by_owner = {}
     absent = paths_of_none(tree, [_path(copy) for group in ties.groups for copy in group])
     for group in ties.groups:
         if absent.issuperset(map(_path, group)):
@@ -155,7 +157,8 @@ def _copies_by_owner(tree: PyTree, ties: Ties) -> dict[str, list[Array]]:
             if path not in leaves:
                 raise ValueError(f"Ties names {path}, which is no leaf. The closest is {closest(path, leaves)}.")
         copies = [_orient(jnp.asarray(leaves[_path(name)]), name) for name in group]
-        owner_name, owner = _path(group[0]), copies[0]
+        owner_name = _path(group[0])
+        owner = copies[0]
         for name, copy in zip(group, copies, strict=True):
             if (copy.shape, copy.dtype, varying_axes(copy)) != (owner.shape, owner.dtype, varying_axes(owner)):
                 raise ValueError(f"Ties joins {owner_name}, {jax.typeof(owner)}, and {name}, {jax.typeof(copy)}.")

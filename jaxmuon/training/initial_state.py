@@ -49,7 +49,8 @@ def _fresh_except(trained: Collection[str], state: TrainState, train_step: Train
         return state
 
     def fill(state: TrainState) -> TrainState:
-        parts, fresh = to_parts(state), to_parts(train_step.start(state.params, state.model_state))
+        parts = to_parts(state)
+        fresh = to_parts(train_step.start(state.params, state.model_state))
         for part in parts.keys() - {*MODEL_PARTS, UNSTACKED}:
             for stack, stored in parts[part].items():
                 mask = np.expand_dims(is_trained[stack], tuple(range(is_trained[stack].ndim, stored.ndim)))

@@ -103,7 +103,8 @@ def _cursor(tokens: Corpus | Chats, stored: Record, share: float) -> Cursor:
 
 
 def _trained_lengths(tokens: Corpus | Chats, cut: Record) -> Counts:
-    lengths, seq_len = tokens.catalog.lengths, cut["seq_len"]
+    lengths = tokens.catalog.lengths
+    seq_len = cut["seq_len"]
     if isinstance(tokens, Chats):
         return lengths * (tokens.chat_numbers < cut["chats"]) * (lengths - 1 <= seq_len)
     has_all_samples = cut["samples"] >= (len(tokens) - 1) // seq_len

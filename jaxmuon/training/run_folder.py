@@ -31,9 +31,12 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         require_local("output_dir", str(path))
         self.path = path = Path(os.path.expanduser(path))
-        self.config, self.metrics = path / CONFIG_NAME, path / "metrics.jsonl"
-        self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
-        self.tokenizer, self.model_files = path / "tokenizer", path / "pretrained-files"
+        self.config = path / CONFIG_NAME
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+        self.tokenizer = path / "tokenizer"
+        self.model_files = path / "pretrained-files"
         self.tokens = path / "cache" / "tokens"
         self.documents = path / "documents"
 

@@ -64,7 +64,8 @@ class _Timeline:
         for buffer in (buffer for value in reads for buffer in value.buffers if buffer in self._lives):
             self._lives[buffer] = self._lives[buffer][0], now
         for value in writes:
-            value.sources, self._lives[value] = None, (now, now)
+            value.sources = None
+            self._lives[value] = (now, now)
 
     def materialize(self, values: Iterable[_Value]) -> None:
         """Constants are left out, since the zeros that a loop starts from become its result."""
@@ -83,7 +84,8 @@ class _Timeline:
         return [*map(value_of, jaxpr.outvars)]
 
     def _apply(self, equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
-        name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        name = equation.primitive.name
+        bodies = list(jaxprs_in_params(equation.params))
         results = [_Value(0 if size in self._totals else size) for size in map(_size, equation.outvars)]
         if name in _VIEWS:
             return operands[: len(results)]
@@ -124,7 +126,8 @@ def traffic(jaxpr: Jaxpr, axis_sizes: Mapping[str, int]) -> Traffic:
     """A loop of unknown length counts once."""
     sent: Traffic = collections.defaultdict(float)
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         for body in jaxprs_in_params(params):
             for axes, size in traffic(body, axis_sizes).items():
                 sent[axes] += params.get("length", 1) * size

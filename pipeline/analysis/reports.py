@@ -17,7 +17,8 @@ _COLOURS = "dodgerblue", "darkorange"  # Forward and backward.
 
 
 def summary(plan: PipelinePlan, costs: Costs, idle_fraction: float) -> str:
-    storage, stages = plan.storage, plan.schedule.stages
+    storage = plan.storage
+    stages = plan.schedule.stages
     weights = collections.Counter()  # By stage, with the tied ones under None.
     for path, variable in storage.with_role(Role.PARAM).items():
         weights[storage.places[path].stage] += variable.size
@@ -56,10 +57,13 @@ def _aligned(rows: list[tuple[str, str, str, str]]) -> list[str]:
 
 
 def schedule_svg(schedule: Schedule, chunk_costs: Costs) -> str:
-    work, durations = schedule.work(backward=True), schedule.durations(chunk_costs)
+    work = schedule.work(backward=True)
+    durations = schedule.durations(chunk_costs)
     tick_ends = np.cumsum(durations.sum(-1).max(-1))
-    tick_starts, scale = np.concatenate([[0], tick_ends]), _WIDTH / tick_ends[-1]
-    width, height = _MARGIN + _WIDTH, (schedule.stages + 1) * _ROW
+    tick_starts = np.concatenate([[0], tick_ends])
+    scale = _WIDTH / tick_ends[-1]
+    width = _MARGIN + _WIDTH
+    height = (schedule.stages + 1) * _ROW
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
     parts += [_text(_MARGIN / 2, stage, f"stage {stage}") for stage in range(schedule.stages)]
     for (tick, stage, direction), duration in np.ndenumerate(durations):

@@ -57,7 +57,8 @@ def with_shardings(
         part, name = _locate(keys, stacks)
         spec = []
         if part != UNSTACKED and not _is_placeholder(leaf.shape, stacks[name].shape):
-            stack, count = stacks[name], leading[name]
+            stack = stacks[name]
+            count = leading[name]
             if leaf.shape[:count] != stack.shape[:count]:  # Its values would then depend on the layout.
                 raise ValueError(f"{part} of {name} has shape {leaf.shape}, and so no entry for each of its layers.")
             sizes = zip(stack.sharding.spec, stack.shape, leaf.shape, strict=False)

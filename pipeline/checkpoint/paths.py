@@ -16,7 +16,8 @@ def storage_path(path: Path) -> Path:
 
 
 def check_path(folder: Path) -> None:
-    if found := _MISREAD_IN_PATHS.search(f"{storage_path(folder)}/"):
+    found = _MISREAD_IN_PATHS.search(f"{storage_path(folder)}/")
+    if found:
         raise ValueError(
             f"Orbax cannot keep checkpoints in {storage_path(folder)}, as it misreads the {found[0]!a} in that path. "
             "Rename the folder, or name it by a link with a plain path."

@@ -45,9 +45,11 @@ class StoredStack:
             "recheck_cached_data": False,
         }
         self._array = ts.open(spec, read=True).result()
-        self._slots, self._shape = self._array.shape[:leading], self._array.shape[leading:]
+        self._slots = self._array.shape[:leading]
+        self._shape = self._array.shape[leading:]
         chunk: Any = self._array.chunk_layout.read_chunk.shape or ()  # A scalar has none.
-        if (weights_per_chunk := math.prod(chunk[:leading])) > 1:
+        weights_per_chunk = math.prod(chunk[:leading])
+        if weights_per_chunk > 1:
             # Older checkpoints compress a stage's weights together. Without a cache, each would decompress them all.
             size = weights_per_chunk * math.prod(self._shape) * self._array.dtype.numpy_dtype.itemsize
             context = ts.Context({"cache_pool": {"total_bytes_limit": size + 2**20}})

@@ -61,7 +61,8 @@ class _Stored:
     """What `save` wrote."""
 
     def __init__(self, folder: Path, parts: Parts, places: Mapping[str, Mapping[str, Any]]) -> None:
-        self._folder, self._parts = folder, parts
+        self._folder = folder
+        self._parts = parts
         self._places = {path: Place(**place) for path, place in places.items()}
         self._members = members_of(self._places)
 

@@ -77,7 +77,8 @@ def initialize(
 
 
 def _initializers_by_stack(storage: Storage, initializers: Mapping[str, Initializer]) -> dict[str, Initializer]:
-    if unknown := initializers.keys() - storage.variables.keys():
+    unknown = initializers.keys() - storage.variables.keys()
+    if unknown:
         raise ValueError(f"initializers has {min(unknown)!r}, which is not a variable of the pipeline's layers.")
     by_stack = {}
     for stack, (first, *others) in storage.members.items():
@@ -171,7 +172,8 @@ def _make_values(plan: PipelinePlan, role: Role, make_layers: MakeLayers, key: P
     """The variables of `make_layers(key)` by plain path, checked against the pipeline's."""
     with nnx.use_eager_sharding(False):  # `specs` places the variables, whatever their annotations say.
         layers = take_apart(make_layers(key))
-    names, expected_names = [layer.name for layer in layers], [layer.name for layer in plan.layers]
+    names = [layer.name for layer in layers]
+    expected_names = [layer.name for layer in plan.layers]
     if names != expected_names:
         raise ValueError(
             f"make_layers makes the layers {names}, but the pipeline runs {expected_names}. "
@@ -197,7 +199,8 @@ def _check_same_model(made: dict[str, Any], expected: dict[str, Any]) -> None:
         return "absent" if value is None else f"{value.dtype}{list(value.shape)}"
 
     for path in [*expected, *made]:
-        got, wanted = describe(made.get(path)), describe(expected.get(path))
+        got = describe(made.get(path))
+        wanted = describe(expected.get(path))
         if got != wanted:
             raise ValueError(
                 f"make_layers must make the pipeline's layers and ties, but {path} is {got}, not {wanted}."

@@ -289,7 +289,8 @@ def _checked_types(
         traced = apply.trace(*arguments)
     _check_constants(layer, storage, list(constants(traced.jaxpr)), fixed, linen_weights)
     for equation in equations(traced.jaxpr.jaxpr):
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if name == "ppermute":
             raise ValueError(f"Layer {layer.name} uses ppermute, which hangs or errs unless all stages take part.")
         if name != "pvary" and STAGE in jax.tree.leaves([params.get("axes"), params.get("axis_name")]):
@@ -321,7 +322,8 @@ def _check_reduced(layer: Layer, totals: Mapping[str, PyTree], axes: Collection[
     """Refuses a loss or a statistic that varies over other axes than `axes`: only its layer knows how to reduce it."""
     for name, total in totals.items():
         for leaf in jax.tree.leaves(total):
-            if others := sorted(leaf.manual_axis_type.varying - set(axes)):
+            others = sorted(leaf.manual_axis_type.varying - set(axes))
+            if others:
                 raise ValueError(
                     f"In layer {layer.name}, {name} varies over {others}. Reduce it with psum, pmean or pmax."
                 )

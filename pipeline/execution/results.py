@@ -33,7 +33,8 @@ class JoinedOutputs:
         """`types` are those of the output for one microbatch of so many `rows`."""
         for keys, leaf in jax.tree.leaves_with_path(types):
             name = f"output{jax.tree_util.keystr(keys)}"
-            if others := sorted(leaf.manual_axis_type.varying - set(axes)):
+            others = sorted(leaf.manual_axis_type.varying - set(axes))
+            if others:
                 raise ValueError(
                     f"The last layer's {name} varies over {others}. For forward, make it whole there, with psum or "
                     "all_gather(..., to='invarying')."
@@ -43,7 +44,10 @@ class JoinedOutputs:
                     f"forward joins microbatches along the first axis, but for one of {rows} rows the last layer's "
                     f"{name} has shape {leaf.shape}. Sow what has no batch axis."
                 )
-        self._types, self._rows, self._microbatches, self._axes = types, rows, microbatches, axes
+        self._types = types
+        self._rows = rows
+        self._microbatches = microbatches
+        self._axes = axes
 
     def initial(self) -> PyTree:
         size = self._microbatches * self._rows

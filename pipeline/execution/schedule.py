@@ -53,7 +53,8 @@ class Schedule:
         Returns:
             The slot in which each of those layers saves each microbatch.
         """
-        saved_at, needed_at = self.forward_tick[list(chunks)], self.backward_tick[list(chunks)]
+        saved_at = self.forward_tick[list(chunks)]
+        needed_at = self.backward_tick[list(chunks)]
         slots = np.zeros_like(saved_at)
         heaps: list[list[tuple[int, int]]] = [[] for _ in range(self.stages)]  # Of (last tick in use, slot).
         for layer, microbatch in sorted(np.ndindex(saved_at.shape), key=lambda entry: saved_at[entry]):

@@ -114,7 +114,8 @@ class ScheduledExecutor(Executor):
 
     def _send(self, by_type: dict[int, PyTree], by: int) -> dict[int, PyTree]:
         """Passes values `by` stages round the ring, but only those of a type that crosses between chunks."""
-        chunks, stages = self.plan.chunks, self.plan.schedule.stages
+        chunks = self.plan.chunks
+        stages = self.plan.schedule.stages
         ring = [(stage, (stage + by) % stages) for stage in range(stages)]
         received = dict(by_type)
         for index, layers in self.readers.items():
@@ -261,7 +262,8 @@ class ScheduledExecutor(Executor):
 
     def _variables(self, number: int, layer: ScalarInt, carry: _Carry, backward: bool) -> tuple[LayerVariables, _Carry]:
         """A layer's parameters and state. It starts the gather of the next layer's, to overlap this one's work."""
-        program, whole = self.programs[number], {}
+        program = self.programs[number]
+        whole = {}
         if number in carry.prefetched:
             turn, whole = carry.prefetched[number]
             carry = carry._replace(prefetched=carry.prefetched | {number: self._prefetch(program, turn + 1, backward)})
@@ -273,7 +275,8 @@ class ScheduledExecutor(Executor):
         return (params | sinks, state | in_stacks), carry
 
     def _fetch(self, stacks: Sequence[str], layer: ScalarInt) -> Stacked:
-        slot, held = self._slot(layer), self.param_bits | self.state
+        slot = self._slot(layer)
+        held = self.param_bits | self.state
 
         def of_layer(stack: str) -> Array:
             if stack not in self.tied:

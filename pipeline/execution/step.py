@@ -31,7 +31,9 @@ class Step:
     """
 
     def __init__(self, plan: PipelinePlan) -> None:
-        self._plan, self._storage, self._count_fn = plan, plan.storage, plan.count_fn
+        self._plan = plan
+        self._storage = plan.storage
+        self._count_fn = plan.count_fn
         self._batch_parts = plan.schedule.microbatches * math.prod(plan.storage.mesh.shape[x] for x in plan.batch_axes)
         self._gathered_once = {} if plan.gathered_by_layer else plan.storage.fsdp_axes
         self.run = jax.jit(self._sharded_run, static_argnames=("backward", "frozen"))
@@ -48,7 +50,8 @@ class Step:
         return results[0]
 
     def _sharded_run(self, arguments: StepArguments, backward: bool, frozen: frozenset[str]) -> StepResults:
-        plan, param_specs = self._plan, self._specs().params
+        plan = self._plan
+        param_specs = self._specs().params
 
         def run(shards: StepArguments) -> StepResults:
             executor = self._executor(plan, shards, frozen)
@@ -101,7 +104,8 @@ class Step:
 
     def _reduce_gradient(self, stack: str, grad: Array, spec: PartitionSpec) -> Array:
         """Sums the devices' gradients: over data-parallel replicas, and for a tied weight also over stages."""
-        if fsdp := self._gathered_once.get(stack):
+        fsdp = self._gathered_once.get(stack)
+        if fsdp:
             grad = fsdp.reduce_scatter(grad)
         replicated_over = tuple(axis for axis in (STAGE, *self._plan.batch_axes) if axis not in axes_of(spec))
         return jax.lax.psum(grad, replicated_over)

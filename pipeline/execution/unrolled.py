@@ -45,7 +45,8 @@ def suits_unrolling(mesh: Mesh | AbstractMesh, policy: Policy | None) -> bool:
 class UnrolledExecutor(Executor):
     def run(self, weight: Float[Array, ""] | None) -> DeviceResults:
         variables = [self._variables(layer, program) for layer, program in enumerate(self._program_of_layer)]
-        reducer, backward = self.plan.reducer, weight is not None
+        reducer = self.plan.reducer
+        backward = weight is not None
 
         def add_microbatch(totals: Any, microbatch: ScalarInt) -> tuple[Any, None]:
             result, stats, grads = totals
@@ -82,7 +83,8 @@ class UnrolledExecutor(Executor):
     ) -> tuple[PyTree, list[PyTree], list[Any]]:
         """The last layer's result, each layer's statistics, and if asked to `save` them, each layer's pullback."""
         x = self._microbatch(self.inputs, microbatch)
-        stats, pullbacks = [], []
+        stats = []
+        pullbacks = []
         for layer, program in enumerate(self._program_of_layer):
             arguments = LayerArguments(*variables[layer], x, *self._side_inputs(layer, microbatch))
             with naming_errors(self.plan.layers[layer]):

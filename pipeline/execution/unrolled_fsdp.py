@@ -37,7 +37,8 @@ class UnrolledFsdpExecutor(UnrolledExecutor):
         self, variables: list[LayerVariables], microbatch: ScalarInt, save: bool
     ) -> tuple[PyTree, list[PyTree], list[_BackwardPass]]:
         x, whole = self._gather_after(self._microbatch(self.inputs, microbatch), variables[0])
-        stats, pullbacks = [], []
+        stats = []
+        pullbacks = []
         for layer, program in enumerate(self._program_of_layer):
             is_last = program.output_type is None
             x, prefetched = self._gather_after(x, _NO_VARIABLES if is_last else variables[layer + 1])
@@ -54,7 +55,9 @@ class UnrolledFsdpExecutor(UnrolledExecutor):
 
     def _backward(self, pullbacks: list[_BackwardPass], cotangent: PyTree, totals: Totals) -> Totals:
         """A layer's gradient is reduce-scattered while the layer below runs."""
-        whole, grads_above, above = _NO_VARIABLES, {}, 0
+        whole = _NO_VARIABLES
+        grads_above = {}
+        above = 0
         for layer in reversed(range(len(pullbacks))):
             below = pullbacks[layer - 1].shards if layer else _NO_VARIABLES
             cotangent, prefetched = self._gather_after(cotangent, below)
@@ -62,7 +65,8 @@ class UnrolledFsdpExecutor(UnrolledExecutor):
             with naming_errors(self.plan.layers[layer]):
                 grads, cotangent = pullbacks[layer].run(whole, cotangent)
             cotangent, whole, grads_above, sums = barrier((cotangent, prefetched, grads, sums))
-            totals, above = totals | sums, layer
+            totals = totals | sums
+            above = layer
         return totals | self._accumulate(totals, grads_above, above)
 
     def _gather_after(self, x: PyTree, shards: LayerVariables) -> tuple[PyTree, LayerVariables]:

@@ -44,6 +44,7 @@ def checked_broadcast(broadcast: Any, readers: Iterable[Keywords]) -> dict[str, 
             f"broadcast must be a dict by keyword, such as {{'mask': mask}}, but is a {type(broadcast).__name__}."
         )
     read = {name for keywords in readers for name in keywords.select(broadcast)}
-    if unread := broadcast.keys() - read:
+    unread = broadcast.keys() - read
+    if unread:
         raise ValueError(f"broadcast has {min(unread)!r}, but no layer takes an argument of that name.")
     return dict(broadcast)

@@ -31,10 +31,12 @@ def flops(jaxpr: Jaxpr) -> int:
     """
     total = 0
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         entries = sum(getattr(var.aval, "size", 0) for var in equation.outvars)
         shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in equation.invars]
-        if bodies := list(jaxprs_in_params(params)):
+        bodies = list(jaxprs_in_params(params))
+        if bodies:
             total += params.get("length", 1) * max(map(flops, bodies))
         elif name == "dot_general":
             (contracted, _), _ = params["dimension_numbers"]

@@ -32,7 +32,8 @@ def layer_costs(layers: Layers, inputs: PyTree, *, broadcast: Broadcast | None =
         >>> pipeline.layer_costs(layers, jnp.ones((2, 4)))
         [128, 16]
     """
-    costs, x = [], inputs
+    costs = []
+    x = inputs
     for layer in take_apart(layers):
         values = {name: variable.value for name, variable in layer.stored_variables.items()}
         apply = functools.partial(layer.apply, reducer=Reducer())
@@ -101,7 +102,8 @@ def balanced_layout(costs: CostsLike, chunks: int) -> list[int]:
 
     # Likewise for the sum of squares, among the chunks that cost no more than that.
     squares = np.where(spans <= bottleneck[-1], spans**2, np.inf)
-    least, best_starts = squares[0], []
+    least = squares[0]
+    best_starts = []
     for _ in range(chunks - 1):
         options = least[:, None] + squares
         least = options.min(0)

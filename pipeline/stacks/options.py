@@ -36,7 +36,8 @@ def stack_options(storage: Storage, tree: PyTree) -> Any:
 
 def _for_stack(storage: Storage, stack: str, options: Mapping[str, Any]) -> Any:
     values = list(options.values())
-    if waiting := [value for value in values if hasattr(value, "given_default")]:
+    waiting = [value for value in values if hasattr(value, "given_default")]
+    if waiting:
         return dataclasses.replace(waiting[0], given_default=functools.partial(_with_default, storage, stack, options))
     if all(isinstance(value, _NUMERIC) for value in values):
         return _stack_numbers(storage, stack, options)

@@ -50,14 +50,16 @@ class Reducer:
 
     def by_path(self, layers: Sequence[str], totals: Sequence[Stats], loss_weight: Float[Array, ""]) -> Stats:
         """Joins each layer's statistics under its name. Metrics keep their own, and are averaged as the loss is."""
-        stats, metrics = {}, {}
+        stats = {}
+        metrics = {}
         for layer, own in zip(layers, totals, strict=True):
             for path, total in own.items():
                 if path.startswith(_METRIC):
                     metrics[path.removeprefix(_METRIC)] = total
                 else:
                     stats[f"{layer}/{path}"] = total
-        if taken := stats.keys() & metrics.keys():
+        taken = stats.keys() & metrics.keys()
+        if taken:
             raise ValueError(f"loss_fn returns the metric {min(taken)!r}, which is the path of a statistic too.")
         return stats | self._map(lambda total: loss_weight * total, lambda largest: largest, metrics)
 
@@ -92,7 +94,8 @@ class AuxLosses(NamedTuple):
 def check_names(argument: str, given: Iterable[str], paths: Iterable[str]) -> None:
     """Refuses a name that nothing sows: were it misspelt, the statistic that was meant would just be summed."""
     names = {_name(path) for path in paths}
-    if unknown := set(given) - names:
+    unknown = set(given) - names
+    if unknown:
         raise ValueError(f"{argument} has {min(unknown)!r}, but the statistics' names are {sorted(names)}.")
 
 

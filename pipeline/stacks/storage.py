@@ -109,7 +109,8 @@ class Storage:
 
         self.fsdp_axes: dict[str, FsdpAxis] = {}
         for stack, (path, *_) in self.members.items():
-            if fsdp := _choose_fsdp_axis(self.variables[path], self.specs[path], mesh, fsdp_over):
+            fsdp = _choose_fsdp_axis(self.variables[path], self.specs[path], mesh, fsdp_over)
+            if fsdp:
                 self.fsdp_axes[stack] = fsdp
 
     @property
@@ -131,7 +132,8 @@ class Storage:
 
     def held_spec(self, path: str) -> PartitionSpec:
         """How a variable is sharded within its stage between calls: by its spec, and along its FSDP axis."""
-        spec, fsdp = self.specs[path], self.fsdp_axes.get(self.places[path].stack)
+        spec = self.specs[path]
+        fsdp = self.fsdp_axes.get(self.places[path].stack)
         if fsdp is None:
             return spec
         entries = [*spec] + [None] * (len(self.variables[path].shape) - len(spec))
@@ -141,10 +143,12 @@ class Storage:
     def whole_stacks(self, name: str, paths: Collection[str]) -> frozenset[str]:
         """The stacks of these paths, which the argument `name` must list with all their members."""
         given = set(paths)
-        if unknown := given - self.places.keys():
+        unknown = given - self.places.keys()
+        if unknown:
             raise ValueError(f"{name} has {min(unknown)!r}, which is not the path of a variable.")
         stacks = frozenset(self.places[path].stack for path in given)
-        if missing := {path for stack in stacks for path in self.members[stack]} - given:
+        missing = {path for stack in stacks for path in self.members[stack]} - given
+        if missing:
             raise ValueError(f"{name} must treat like layers alike, so add {min(missing)!r}.")
         return stacks
 
@@ -196,12 +200,14 @@ class Storage:
 
     def leading_shape(self, stack: str) -> tuple[int, ...]:
         """The numbers of stages and of slots, or nothing for a tied variable."""
-        slots = [slot for path in self.members[stack] if (slot := self.places[path].slot) is not None]
+        places = [self.places[path] for path in self.members[stack]]
+        slots = [place.slot for place in places if place.slot is not None]
         return (self.mesh.shape[STAGE], max(slots) + 1) if slots else ()
 
     def arrange(self, stack: str, values: Mapping[str, Any], xp: ModuleType) -> Any:
         """Builds `[stage, slot, ...]` in NumPy or `jax.numpy`, with zeros in the slots that no layer fills."""
-        first, leading = values[self.members[stack][0]], self.leading_shape(stack)
+        first = values[self.members[stack][0]]
+        leading = self.leading_shape(stack)
         if not leading:
             return first
         filled = {self.position(path): values[path] for path in self.members[stack]}

@@ -107,7 +107,8 @@ def leaves_by_path(storage: Storage, tree: PyTree) -> dict[str, Any]:
 
 
 def _unstack(storage: Storage, stacked: Mapping[str, PyTree]) -> nnx.State:
-    if unknown := stacked.keys() - storage.members.keys():
+    unknown = stacked.keys() - storage.members.keys()
+    if unknown:
         raise ValueError(f"{min(unknown)} is not a stack of this pipeline.")
 
     def split(name: str, entry: PyTree) -> dict[str, PyTree]:
@@ -121,7 +122,8 @@ def _unstack(storage: Storage, stacked: Mapping[str, PyTree]) -> nnx.State:
 
 def _split(storage: Storage, name: str, array: Array) -> dict[str, Array]:
     """Each variable's part of an array of the stack `name`."""
-    paths, leading = storage.members[name], storage.leading_shape(name)
+    paths = storage.members[name]
+    leading = storage.leading_shape(name)
     if not leading or array.shape == _PLACEHOLDER:
         return dict.fromkeys(paths, array)
     if array.shape[:2] != leading:
@@ -142,7 +144,8 @@ def _join(storage: Storage, name: str, *arrays: Array) -> Array:
 
 
 def _stack_sharding(storage: Storage, name: str, member: Any) -> NamedSharding:
-    path, shape = storage.members[name][0], jnp.shape(member)
+    path = storage.members[name][0]
+    shape = jnp.shape(member)
     if _is_placeholder(storage, path, shape):
         return NamedSharding(storage.mesh, PartitionSpec())
     leading = (STAGE, None) if storage.leading_shape(name) else ()
@@ -216,13 +219,15 @@ def _check_holds_any(tree: PyTree, is_wanted: Callable[[Any], bool], wanted: str
 
 
 def _check_known(storage: Storage, paths: Collection[str]) -> None:
-    if unknown := set(paths) - storage.variables.keys():
+    unknown = set(paths) - storage.variables.keys()
+    if unknown:
         raise ValueError(f"{min(unknown)} is not a variable of the pipeline's layers.")
 
 
 def _check_complete(storage: Storage, paths: Collection[str]) -> None:
     roles = {storage.variables[path].role for path in paths}
-    if missing := [path for role in roles for path in storage.with_role(role) if path not in paths]:
+    missing = [path for role in roles for path in storage.with_role(role) if path not in paths]
+    if missing:
         raise ValueError(f"The tree has no entry for {missing[0]}.")
 
 
@@ -239,7 +244,8 @@ def _check_shapes(storage: Storage, entries: Mapping[str, PyTree]) -> None:
 
 def _check_alike(paths: list[str], entries: Mapping[str, PyTree]) -> None:
     """The members of a stack need the same moments."""
-    if missing := [path for path in paths if path not in entries]:
+    missing = [path for path in paths if path not in entries]
+    if missing:
         raise ValueError(f"The tree has no entry for {missing[0]}.")
 
     def form(path: str) -> tuple[Any, list[_Shape]]:

@@ -131,6 +131,7 @@ def test_arguments_win_and_what_is_not_implemented_is_named(edited):
     assert (
         written({"top_k": 1}, **hot) == written({"min_p": 1}, **hot) == greedy != written({"top_k": 1}, top_k=0, **hot)
     )
+    assert written({"temperature": 50.0}, top_k=20, key=jax.random.key(0)) != greedy
     assert written({"num_beams": 4}, use_generation_config=False) == greedy
     with pytest.raises(ValueError, match="sets num_beams, typical_p, which is not implemented"):
         written({"num_beams": 4, "typical_p": 0.5}, **hot)

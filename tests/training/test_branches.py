@@ -121,6 +121,11 @@ def test_a_branch_of_the_first_release_goes_on_as_it_would_have(tmp_path, monkey
     assert_same_course(read_metrics(tmp_path / "branch")[: len(expected)], expected)
 
 
+def test_a_branch_does_not_take_a_recipes_demonstration_data(parent, tmp_path):
+    with pytest.raises(SystemExit, match=r"data\.path is not set"):
+        main(["train", "glm5-tiny", f"init_from={parent}", f"output_dir={tmp_path}/branch"])
+
+
 def test_a_longer_budget_after_the_decay_gives_the_command_that_branches_from_before_it(root, parent, tmp_path):
     with pytest.raises(SystemExit, match=r"decayed to 0\.001, and a budget of 60 steps would make it jump") as raised:
         main(["train", str(parent / "config.yaml"), "steps=60"])

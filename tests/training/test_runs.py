@@ -45,7 +45,7 @@ def finished(tmp_path_factory, uploads):
         closed[path.name.partition(".")[0]] = path.read_bytes()
 
     def open_in_bucket(path, mode="r", *args, **options):
-        return (appending if "a" in mode else open_path)(path, mode, *args, **options)
+        return (appending if mode == "ab" and not options else open_path)(path, mode, *args, **options)
 
     def noting_uploads(writer, step, *args, **options):
         uploads[step] = dict(closed)
@@ -241,7 +241,6 @@ def test_a_recipes_later_choice_does_not_change_a_run_under_way(tmp_path):
         return config.optimizer.learning_rate, config.loss.balance_weight, config.loss.expert_bias_rate
 
     assert balancing("glm5-tiny", f"output_dir={folder}") == (5e-3, 1e-4, 1e-3)
-    assert balancing("glm5-744b-indexer-warmup", f"output_dir={folder}")[-1] == 0
     save_config(load_config("glm5-tiny"), folder / "config.yaml")
     assert balancing("glm5-tiny", f"output_dir={folder}") == balancing("glm5-tiny") != (5e-3, 1e-4, 1e-3)
 

@@ -122,7 +122,8 @@ def _with_function(call: Mapping[str, Any], **changes: Any) -> Mapping[str, Any]
 
 
 def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(arguments := function_of(call).get("arguments"), str):
+    arguments = function_of(call).get("arguments")
+    if not isinstance(arguments, str):
         return call
     try:
         return _with_function(call, arguments=json.loads(arguments or "{}"))

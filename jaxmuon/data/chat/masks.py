@@ -73,7 +73,8 @@ def _next_piece_width(encoded: Encoded, template: ChatTemplate) -> int:
 def _masked_runs(
     transcript: Transcript, edges: Int[np.ndarray, " edges"], encoded: Encoded, template: ChatTemplate
 ) -> Iterator[Run]:
-    span_starts, span_ends = edges[::2], edges[1::2]
+    span_starts = edges[::2]
+    span_ends = edges[1::2]
     width = 0
     for chunk, ids in encoded:
         widths = template.token_widths[ids]

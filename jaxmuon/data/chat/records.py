@@ -104,14 +104,17 @@ def _chat(record: object, where: str, rules: ChatRules) -> Chat:
 def _message(fields: Mapping[str, Any], subject: str, rules: ChatRules) -> Message:
     """Checks a message. As in transformers, its nulls are dropped, and its reasoning goes by every template's name."""
     message = {key: value for key, value in fields.items() if value is not None}
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     if not isinstance(role, str) or not role:
         raise ValueError(f"{subject} has no 'role'. Give it one, such as system, user or assistant.")
     if role not in ("user", "assistant") and _means_assistant(role.strip().lower(), rules):
         raise ValueError(f"{subject} has the role {role!r}, but only the turns of 'assistant' are trained. Rename it.")
-    if calls := objects(message.pop("tool_calls", None) or [], f"{subject}'s 'tool_calls'"):
+    calls = objects(message.pop("tool_calls", None) or [], f"{subject}'s 'tool_calls'")
+    if calls:
         message["tool_calls"] = calls
-    if reasoning_keys := [key for key in REASONING_KEYS if key in message]:
+    reasoning_keys = [key for key in REASONING_KEYS if key in message]
+    if reasoning_keys:
         message["reasoning_content"] = message[reasoning_keys[0]]
         message.setdefault("thinking", message["reasoning_content"])
     if content is None and not calls:

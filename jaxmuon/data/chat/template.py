@@ -138,7 +138,8 @@ def find_templates(files: Files) -> dict[str, str]:
             for name, content in files.items()
             if (match := _TEMPLATE_FILE.fullmatch(name))
         }
-        if not sources and (listed := json_object(files, SETTINGS).get("chat_template")):
+        listed = None if sources else json_object(files, SETTINGS).get("chat_template")
+        if listed:
             if isinstance(listed, list):
                 listed = {entry["name"]: entry["template"] for entry in listed}
             sources = listed if isinstance(listed, dict) else {"default": listed}

@@ -147,7 +147,8 @@ class TurnFinder:
                 return Turn(other, whole[len(other) :], is_switched=True)
         # DeepSeek-R1's prompt opens the reasoning, which its template then cuts even from the last turn.
         before, found, after = self._render([*history, with_text(messages[-1], MARKER)]).partition(MARKER)
-        if found and (as_written := before + text_of(messages[-1]) + after).startswith(prompt):
+        as_written = before + text_of(messages[-1]) + after
+        if found and as_written.startswith(prompt):
             self._warnings[ChatWarning.REASONING_KEPT] += 1
             return Turn(prompt, as_written[len(prompt) :])
         same = next(n for n, character in enumerate(prompt) if not whole.startswith(character, n))
@@ -179,7 +180,8 @@ class TurnFinder:
                 f"{ignoring(', '.join(REASONING_KEYS))}."
             )
         for call in message.get("tool_calls", ()):
-            if isinstance(arguments := function_of(call).get("arguments"), str):
+            arguments = function_of(call).get("arguments")
+            if isinstance(arguments, str):
                 self._warnings[ChatWarning.ARGUMENTS_QUOTED] += json.dumps(arguments, ensure_ascii=False) in reply
 
     def _stop_text(self, messages: Sequence[Message], n: int) -> str:

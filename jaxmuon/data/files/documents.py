@@ -104,7 +104,8 @@ def _split_stream(blocks: Iterable[str]) -> Iterator[TextChunk]:
         pending += block
         if len(pending) > CHUNK_SIZE:
             cut = _last_boundary(pending)
-            text, pending = pending[:cut], pending[cut:]
+            text = pending[:cut]
+            pending = pending[cut:]
             yield TextChunk(context, text, is_last=False)
             context = text[-_CONTEXT_SIZE:]
     if pending:

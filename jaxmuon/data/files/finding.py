@@ -33,7 +33,8 @@ class FoundFiles(NamedTuple):
     def describe(self) -> str:
         kinds = collections.Counter(self.files.values())
         description = ", ".join(f"{count:,} read as {kind}" for kind, count in kinds.items())
-        if len(splits := splits_of(list(self.files))) > 1:
+        splits = splits_of(list(self.files))
+        if len(splits) > 1:
             description += f", mixing the splits {_some(list(splits))}"
         if self.metadata:
             description += f"; left out {len(self.metadata)} as metadata, such as {self.metadata[0]}"
@@ -132,7 +133,8 @@ def _check_skipped(name: str, found: FoundFiles, text_key: str) -> None:
 
 def _open_folders(matches: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Replaces each folder by its files of known kinds. Also returns those that this leaves out."""
-    files, skipped = [], []
+    files = []
+    skipped = []
     for match in matches:
         if os.path.isdir(match):
             inside = files_inside(match)

@@ -139,9 +139,11 @@ def _is_hub_card(path: Path) -> bool:
 def _in_saved_order(files: Sequence[Path]) -> list[Path]:
     """In a saved folder, the Arrow files that its state does not list are left over from other work."""
     shards = {folder: _saved_shards(folder) for folder in {path.parent for path in files if kind_of(path) == "arrow"}}
-    present, ordered = set(files), []
+    present = set(files)
+    ordered = []
     for path in files:
-        if kind_of(path) != "arrow" or (names := shards[path.parent]) is None:
+        names = shards[path.parent] if kind_of(path) == "arrow" else None
+        if names is None:
             ordered.append(path)
         else:  # They all take the place of the first.
             ordered += [path.parent / name for name in names if path.parent / name in present]

@@ -127,7 +127,8 @@ def _lines(path: Path, file: io.TextIOWrapper, number: int = 1, start: str = "")
             raise ValueError(f"{path}, line {number} is longer than the limit of {MAX_RECORD:,} characters.")
         check_text(line, path, number)
         yield line
-        line, number = file.readline(MAX_RECORD), number + 1
+        line = file.readline(MAX_RECORD)
+        number = number + 1
 
 
 def _text_of_object(record: object, where: str, field: TextField) -> str:
@@ -187,8 +188,10 @@ def _rows(path: Path, lines: Iterator[str], field: TextField, delimiters: str) -
     """Each row's cells, after where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # It is the whole process's, and 128 Ki by default.
     blank_lines = 0
-    while (header := next(lines, "")) and (_EXCEL_HINT.fullmatch(header) or not header.strip(f" \n{delimiters}")):
+    header = next(lines, "")
+    while header and (_EXCEL_HINT.fullmatch(header) or not header.strip(f" \n{delimiters}")):
         blank_lines += 1
+        header = next(lines, "")
     delimiter = _delimiter(header, field.key, delimiters)
     row_lines = []
 

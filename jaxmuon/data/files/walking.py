@@ -17,7 +17,8 @@ def match_glob(pattern: str) -> list[Path]:
     if "**" not in parts:
         return sorted(map(Path, glob.glob(pattern)))
     first = parts.index("**")
-    head, tail = os.sep.join([*parts[:first], os.curdir]), os.sep.join(parts[first + 1 :])
+    head = os.sep.join([*parts[:first], os.curdir])
+    tail = os.sep.join(parts[first + 1 :])
     matches = set()
     for top in glob.glob(head):
         for folder, files in _walk(Path(top)):
@@ -31,15 +32,18 @@ def match_glob(pattern: str) -> list[Path]:
 def _walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder with its files. One that several links lead to is listed under the first of its paths."""
     # A link to a folder above `top` is a loop too, and would bring in all that lies beside `top`.
-    entered, pending = set(top.resolve().parents), [top]
+    entered = set(top.resolve().parents)
+    pending = [top]
     while pending:
         folder = pending.pop()
-        if (real := folder.resolve()) in entered:
+        real = folder.resolve()
+        if real in entered:
             continue
         entered.add(real)
         # Only root may open the lost+found at the top of a disk.
         names = sorted(name for name in os.listdir(folder) if not name.startswith(".") and name != "lost+found")
-        folders, files = [], []
+        folders = []
+        files = []
         for name in names:
             (folders if os.path.isdir(folder / name) else files).append(folder / name)
         pending += reversed(folders)

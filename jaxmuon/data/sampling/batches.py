@@ -91,7 +91,9 @@ def held_out_batches(
     """
     sources = [source for source in sources if len(source)]
     counts = [*map(len, sources)] if most is None else _share_out(size * most, sources)
-    picks, targets, weights = [], [], []
+    picks = []
+    targets = []
+    weights = []
     for source, count in zip(sources, counts, strict=True):
         indices = [i * len(source) // count for i in range(count)]
         own_targets = [source.target_count(index) for index in indices]
@@ -99,9 +101,12 @@ def held_out_batches(
         targets += own_targets
         weights += [source.weight / sum(other.weight for other in sources) / max(sum(own_targets), 1)] * count
     padding = -len(picks) % size
-    picks, targets, weights = picks + picks[:1] * padding, targets + [0] * padding, weights + [0.0] * padding
+    picks = picks + picks[:1] * padding
+    targets = targets + [0] * padding
+    weights = weights + [0.0] * padding
     for start in range(0, len(picks), size):
-        whole, own = slice(start, start + size), np.arange(start, start + size)[rows]
+        whole = slice(start, start + size)
+        own = np.arange(start, start + size)[rows]
         batch = stack([source.read_packed(index) for source, index in (picks[i] for i in own)])
         relative = np.array([[weights[i] / max(weights[whole])] for i in own], np.float32)
         share = float(np.dot(weights[whole], targets[whole]))

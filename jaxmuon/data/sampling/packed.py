@@ -30,12 +30,16 @@ def pack(sequences: Iterable[tuple[Ids, Bool[np.ndarray, " _length"]]], seq_len:
     A sequence's last token is only a target, and takes no place. What is left over is padding.
     """
     tokens, targets, positions = np.zeros((3, seq_len), np.int32)
-    weights, segment_ids = np.zeros(seq_len, np.float32), np.full(seq_len, PADDING, np.int32)
+    weights = np.zeros(seq_len, np.float32)
+    segment_ids = np.full(seq_len, PADDING, np.int32)
     start = 0
     for number, (ids, is_trained) in enumerate(sequences):
         own = slice(start, start + len(ids) - 1)
-        tokens[own], targets[own], weights[own] = ids[:-1], ids[1:], is_trained[1:]
-        positions[own], segment_ids[own] = np.arange(len(ids) - 1), number
+        tokens[own] = ids[:-1]
+        targets[own] = ids[1:]
+        weights[own] = is_trained[1:]
+        positions[own] = np.arange(len(ids) - 1)
+        segment_ids[own] = number
         start = own.stop
     positions[start:] = np.arange(seq_len - start)
     return Packed(tokens, targets, weights, positions, segment_ids)
@@ -58,17 +62,21 @@ def best_fit(sizes: Int[np.ndarray, " items"], capacity: int) -> Int[np.ndarray,
     # Shuffled, or neighbours in the file that are equally long would share a row. NumPy has frozen this generator.
     shuffled = np.random.RandomState(0).permutation(len(sizes))
     largest_first = shuffled[np.argsort(-sizes[shuffled].astype(np.int64), kind="stable")]
-    rows, row_count = np.empty(len(sizes), np.int64), 0
+    rows = np.empty(len(sizes), np.int64)
+    row_count = 0
     rooms: list[int] = []  # The distinct amounts of room that rows have, in order.
     rows_with: dict[int, list[int]] = collections.defaultdict(list)
     for item, size in zip(largest_first.tolist(), sizes[largest_first].tolist(), strict=True):
-        if (tightest := bisect.bisect_left(rooms, size)) < len(rooms):
+        tightest = bisect.bisect_left(rooms, size)
+        if tightest < len(rooms):
             room = rooms[tightest]
             row = rows_with[room].pop()
             if not rows_with[room]:
                 del rooms[tightest]
         else:
-            room, row, row_count = capacity, row_count, row_count + 1
+            room = capacity
+            row = row_count
+            row_count = row_count + 1
         if not rows_with[room - size]:
             bisect.insort(rooms, room - size)
         rows_with[room - size].append(row)

@@ -30,10 +30,12 @@ _TOKENIZER_FILES = (SPEC, SETTINGS, SPECIALS, "chat_template.jinja", GENERATION)
 
 
 def find_legacy_files(names: Sequence[str]) -> FoundFiles:
-    paths, skipped = [], []
+    paths = []
+    skipped = []
     for name in names:
         pattern = os.path.expanduser(name)
-        literal, before = literal_path(pattern), len(paths)
+        literal = literal_path(pattern)
+        before = len(paths)
         for match in [literal] if literal else sorted(map(Path, glob.glob(pattern, recursive=True))):
             if not match.is_dir():
                 paths.append(match)

@@ -26,9 +26,12 @@ from jaxmuon.data.tokenizers.tokenizer import Ids, TokenizerId
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, and documents plus one.
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_INT32_CODE, _UINT16_CODE = 4, 8
+_INT32_CODE = 4
+_UINT16_CODE = 8
 _UINT16_VOCAB_LIMIT = 65500  # Megatron's.
-_LENGTH_BYTES, _OFFSET_BYTES, _BOUNDARY_BYTES = 4, 8, 8
+_LENGTH_BYTES = 4
+_OFFSET_BYTES = 8
+_BOUNDARY_BYTES = 8
 _MAX_SEQUENCE = 2**30  # A length is an int32, so a longer document is written as several.
 _BLOCK_TOKENS = 2**16  # Few enough to stay in the processor's cache while they are hashed and written.
 _UNKNOWN = TokenizerId()
@@ -38,14 +41,16 @@ class TokenFile:
     """All the tokens of a pair, as one stream. Opening it reads a few bytes, whatever its size."""
 
     def __init__(self, index: Path) -> None:
-        self.path, self._index = index.with_suffix(".bin"), index
+        self.path = index.with_suffix(".bin")
+        self._index = index
         for path in (index, self.path):
             if not path.is_file():
                 problem = "is not a regular file" if path.exists() else "does not exist"
                 raise ValueError(f"{path} {problem}. Megatron's .bin and .idx files go in pairs.")
         self._stamp = _stamp(self.path)
         self.dtype, self.length, self._sequences, self._boundaries = _read_index(index)
-        size, expected = self.path.stat().st_size, self.length * self.dtype.itemsize
+        size = self.path.stat().st_size
+        expected = self.length * self.dtype.itemsize
         if size != expected:
             raise ValueError(f"{self.path} has {size:,} bytes, but its .idx describes {expected:,}.")
 
@@ -77,7 +82,8 @@ def write_pair(
 
     A pair that is there is replaced only once the new one is whole.
     """
-    data_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    data_path = Path(f"{prefix}.bin")
+    index_path = Path(f"{prefix}.idx")
     record_path = index_path.with_suffix(RECORD_SUFFIX)
     if data_path.exists() and not index_path.exists():
         raise ValueError(f"{data_path} is not half of a pair, and would be overwritten. Choose another prefix.")
@@ -136,7 +142,8 @@ def _write_tokens(data: BinaryIO, runs: Iterable[tuple[Ids, bool]], dtype: np.dt
 
 def _blocks(runs: Iterable[tuple[Ids, bool]]) -> Iterator[tuple[list[Ids], list[int]]]:
     """Groups of runs, each with the places in it at which sequences end."""
-    block, ends = [], []
+    block = []
+    ends = []
     block_length = sequence_length = 0
     for ids, ends_document in runs:
         block.append(ids)
@@ -147,7 +154,8 @@ def _blocks(runs: Iterable[tuple[Ids, bool]]) -> Iterator[tuple[list[Ids], list[
             sequence_length = 0
         if block_length >= _BLOCK_TOKENS:
             yield block, ends
-            block, ends = [], []
+            block = []
+            ends = []
             block_length = 0
     if block:
         yield block, ends
@@ -164,7 +172,8 @@ def _write_index(index: BinaryIO, sequences: Catalog, code: int) -> None:
 def _read_index(path: Path) -> tuple[np.dtype, int, int, int]:
     """The tokens' type, their number, and the lengths of the arrays of sequences and of documents."""
     with path.open("rb") as file:
-        header, size = file.read(_HEADER.size), path.stat().st_size
+        header = file.read(_HEADER.size)
+        size = path.stat().st_size
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise ValueError(f"{path} is not a Megatron index: it does not start with MMIDIDX.")
         if len(header) < _HEADER.size:

@@ -66,7 +66,8 @@ def encode_in_background(chunks: Iterable[TextChunk], tokenizer: Tokenizer) -> I
 
 def _with_special_tokens(encoded: Iterable[tuple[TextChunk, Ids]], tokenizer: Tokenizer) -> Iterator[tuple[Ids, bool]]:
     """Marks the start and the end of each document. Yields runs of tokens, each with whether it ends a document."""
-    start, end = np.array(tokenizer.start, np.int32), np.array(tokenizer.end, np.int32)
+    start = np.array(tokenizer.start, np.int32)
+    end = np.array(tokenizer.end, np.int32)
     for chunk, ids in encoded:
         is_first = not chunk.context
         if is_first and len(start):
@@ -77,11 +78,13 @@ def _with_special_tokens(encoded: Iterable[tuple[TextChunk, Ids]], tokenizer: To
 
 
 def _batches(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for chunk in chunks:
         batch.append(chunk)
         size += len(chunk.text) + _CHUNK_COST
         if size >= _BATCH_SIZE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch

@@ -43,7 +43,8 @@ def stream_decoded(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable
         before, after = (core.decode(ids, skip_special_tokens=False) for ids in (context, context + new))
         return after[len(before) :]
 
-    from_bytes, from_subwords = functools.partial(_from_bytes, byte_of), functools.partial(_from_subwords, added_text)
+    from_bytes = functools.partial(_from_bytes, byte_of)
+    from_subwords = functools.partial(_from_subwords, added_text)
     known = (token for token in tokens if core.id_to_token(token) is not None)
     for are_bytes, run in itertools.groupby(known, byte_of.__contains__):
         pieces = (from_bytes if are_bytes else from_subwords)(run)
@@ -74,7 +75,8 @@ def _from_subwords(added_text: Callable[[list[int]], str], tokens: Iterable[int]
     pending = []
     for token in tokens:
         pending.append(token)
-        if not (text := added_text(pending)).endswith(_REPLACEMENT):
+        text = added_text(pending)
+        if not text.endswith(_REPLACEMENT):
             yield text, token
             pending = []
     if pending:

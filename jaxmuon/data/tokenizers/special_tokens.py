@@ -6,8 +6,12 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-SPEC, SETTINGS, SPECIALS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
-ADDED, GENERATION, MODEL_CONFIG = "added_tokens.json", "generation_config.json", "config.json"
+SPEC = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+SPECIALS = "special_tokens_map.json"
+ADDED = "added_tokens.json"
+GENERATION = "generation_config.json"
+MODEL_CONFIG = "config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as written.
 SPLITTING_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer")
 
@@ -67,9 +71,10 @@ def named_tokens(files: Files) -> dict[str, str]:
     """The special tokens that have a name, such as `bos_token`, by which a chat template may refer to them."""
     settings = _settings(files)
     named = {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str | dict)}
-    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+    extra = settings.get("extra_special_tokens")
+    if isinstance(extra, dict):
         named |= extra
-    return {key: text for key, token in named.items() if (text := content_of(token))}
+    return {key: content_of(token) for key, token in named.items() if content_of(token)}
 
 
 def added_tokens(files: Files, spec: Mapping[str, Any]) -> list[AddedToken]:
@@ -103,7 +108,8 @@ def self_contained(files: Files, spec: Mapping[str, Any]) -> dict[str, bytes]:
 
     A copy then gives the same tokens on its own, and beside a model of another type.
     """
-    written, settings = json_object(files, SETTINGS), _settings(files)
+    written = json_object(files, SETTINGS)
+    settings = _settings(files)
     config = {} if written.get("tokenizer_class") else json_object(files, MODEL_CONFIG)
     class_name = written.get("tokenizer_class") or config.get("tokenizer_class")
     implied = {} if written.get("tokenizer_class") else {"tokenizer_class": GENERIC_CLASS}
@@ -185,7 +191,8 @@ def _eos_of_last_resort(files: Files, spec: Mapping[str, Any]) -> str | None:
     texts |= {number: text for text, number in json_object(files, ADDED).items()}
     for number, token in json_object(files, SETTINGS).get("added_tokens_decoder", {}).items():
         texts[int(number)] = token["content"]
-    if eos := content_of(json_object(files, SPECIALS).get("eos_token")):
+    eos = content_of(json_object(files, SPECIALS).get("eos_token"))
+    if eos:
         return eos
     for name in (GENERATION, MODEL_CONFIG):
         stops = json_object(files, name).get("eos_token_id")

@@ -94,7 +94,8 @@ class FileTokenizer:
         self.size = max(core.get_vocab().values()) + 1
         self.start, self.end = self._special_tokens(core)
         if not self.end and eos:
-            if (eos_id := core.token_to_id(eos)) is None:
+            eos_id = core.token_to_id(eos)
+            if eos_id is None:
                 raise ValueError(f"the eos_token {eos!r} is not in its vocabulary")
             self.end = (eos_id,)
 

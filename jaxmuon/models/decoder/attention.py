@@ -71,7 +71,8 @@ class GroupedAttentionConfig(DecoderConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_heads(self) -> Self:
-        heads, turned = self.num_attention_heads, self.rope().size
+        heads = self.num_attention_heads
+        turned = self.rope().size
         if heads % self.key_value_heads:
             raise ValueError(f"num_key_value_heads is {self.key_value_heads}, which does not divide {heads} heads.")
         if turned % 2 or not turned:
@@ -133,7 +134,8 @@ class LatentAttentionConfig(DecoderConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_pairs(self) -> Self:
-        if (size := self.qk_rope_head_dim) % 2:
+        size = self.qk_rope_head_dim
+        if size % 2:
             raise ValueError(f"qk_rope_head_dim is {size}, but RoPE needs pairs. Set it to {size + 1}.")
         return self
 
@@ -189,8 +191,10 @@ class IndexerConfig(DecoderConfig):
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Of the three ways to say which layers share, the first that is there counts, as in transformers."""
-        types, pattern = settings.pop("indexer_types", None), settings.pop("index_topk_pattern", None)
-        period, offset = settings.pop("index_topk_freq", 1), settings.pop("index_skip_topk_offset", 2)
+        types = settings.pop("indexer_types", None)
+        pattern = settings.pop("index_topk_pattern", None)
+        period = settings.pop("index_topk_freq", 1)
+        offset = settings.pop("index_skip_topk_offset", 2)
         if types is None and pattern is not None:
             types = [{"F": "full", "S": "shared"}.get(x, x) for x in pattern] if isinstance(pattern, str) else pattern
         if types is None and period not in (None, 0, 1):
@@ -215,9 +219,11 @@ class IndexerConfig(DecoderConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_indexer(self) -> Self:
-        if self.index_head_dim < (turned := self.rope().size):
+        turned = self.rope().size
+        if self.index_head_dim < turned:
             raise ValueError(f"index_head_dim is {self.index_head_dim}, but RoPE turns {turned}. Set it to {turned}.")
-        types, layers = self.indexer_types, self.num_hidden_layers
+        types = self.indexer_types
+        layers = self.num_hidden_layers
         if types is not None and len(types) != layers:
             raise ValueError(f"indexer_types has {len(types)} entries, but num_hidden_layers is {layers}.")
         if types and types[0] == "shared":

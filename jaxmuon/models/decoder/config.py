@@ -149,7 +149,8 @@ class DecoderConfig(ModelConfig):
 
     def max_positions(self) -> int:
         """RoPE's scaling lengthens the context, whether or not `max_position_embeddings` was raised with it."""
-        rope, positions = self.rope_parameters, self.max_position_embeddings
+        rope = self.rope_parameters
+        positions = self.max_position_embeddings
         if rope.rope_type in ("default", "llama3"):
             return positions
         original = rope.original_max_position_embeddings if rope.rope_type == "yarn" else None
@@ -184,7 +185,8 @@ class DecoderConfig(ModelConfig):
     def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Joins the rotary settings, old or new, as transformers does, and gathers those for `serving`."""
         old, new = (settings.pop(key, None) or {} for key in ("rope_scaling", "rope_parameters"))
-        if not isinstance(given := old or new, dict):
+        given = old or new
+        if not isinstance(given, dict):
             raise ValueError("rope_scaling and rope_parameters must be objects.")
         rope = {"rope_theta": settings.pop("rope_theta", 1e4)} | {k: v for k, v in given.items() if v is not None}
         rope.setdefault("rope_type", rope.pop("type", "default"))
@@ -231,7 +233,8 @@ class DecoderConfig(ModelConfig):
                 views[name] = tensor
                 continue
             projections = fused[2].split("_")
-            experts, rows = tensor.shape[0], tensor.shape[1] // len(projections)
+            experts = tensor.shape[0]
+            rows = tensor.shape[1] // len(projections)
             for expert, (n, projection) in itertools.product(range(experts), enumerate(projections)):
                 views[f"{fused[1]}.{expert}.{projection}_proj.weight"] = tensor.rows(expert, n * rows, (n + 1) * rows)
         return views

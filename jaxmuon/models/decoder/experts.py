@@ -40,7 +40,8 @@ class SigmoidExpertsConfig(DecoderConfig):
             chosen_groups=self.topk_group,
             make=make,
         )
-        width, shared = self.moe_intermediate_size, self.n_shared_experts
+        width = self.moe_intermediate_size
+        shared = self.n_shared_experts
         return MixtureOfExperts(hidden=self.hidden_size, width=width, shared=shared, router=router, make=make)
 
     def sharded_sizes(self) -> dict[str, dict[str, int]]:
@@ -66,7 +67,8 @@ class SigmoidExpertsConfig(DecoderConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_groups(self) -> Self:
-        experts, groups = self.n_routed_experts, self.n_group
+        experts = self.n_routed_experts
+        groups = self.n_group
         if experts % groups or (groups > 1 and experts < 2 * groups):
             raise ValueError(
                 f"n_routed_experts is {experts}, which does not divide into n_group = {groups} groups of two or more. "
@@ -92,7 +94,8 @@ class SoftmaxExpertsConfig(DecoderConfig):
         return layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
 
     def experts(self, make: WeightFactory) -> MixtureOfExperts:
-        hidden, width = self.hidden_size, self.moe_intermediate_size
+        hidden = self.hidden_size
+        width = self.moe_intermediate_size
         router = Router(
             hidden=hidden,
             experts=self.num_experts,

@@ -87,7 +87,11 @@ class Decoder(nnx.Module):
         mtp: MultiTokenPrediction | None,
     ) -> None:
         self.config = config
-        self.embed, self.layers, self.norm, self.head, self.mtp = embed, nnx.List(layers), norm, head, mtp
+        self.embed = embed
+        self.layers = nnx.List(layers)
+        self.norm = norm
+        self.head = head
+        self.mtp = mtp
 
     @property
     def output(self) -> Head | Embedding:

@@ -107,9 +107,11 @@ def decoder_layers(
 ) -> dict[str, PipelineLayer]:
     """A stage may end after any block or head. `shared_keys` is the size of a selection that layers reuse."""
     # One function for each job, so that like layers share a stack and their code.
-    run_block, score = functools.partial(_run_block, loss), functools.partial(_score, objective)
+    run_block = functools.partial(_run_block, loss)
+    score = functools.partial(_score, objective)
     normalize = functools.partial(_normalize, loss)
-    count, depths = len(model.layers), loss.mtp_depths if model.mtp else 0
+    count = len(model.layers)
+    depths = loss.mtp_depths if model.mtp else 0
 
     def output_layers(norm: RMSNorm, depth: int) -> dict[str, PipelineLayer]:
         apply = score if depth < depths else lambda *arguments: score(*arguments).loss
@@ -164,7 +166,8 @@ def _embed(shared_keys: int | None, embed: Embedding, tokens: Tokens, batch: Mtp
 
 def _run_block(weights: LossConfig, block: Block, carry: Carry, batch: MtpBatch) -> Carry:
     hidden, indexer_loss, routing, selected = block(carry.hidden, batch.documents, carry.selected)
-    loss, gain = carry.loss, 1 if batch.padding_gain is None else batch.padding_gain[0]
+    loss = carry.loss
+    gain = 1 if batch.padding_gain is None else batch.padding_gain[0]
     if indexer_loss is not None:
         indexer_loss *= gain
         block.sow(nnx.Intermediate, "indexer_loss", indexer_loss)

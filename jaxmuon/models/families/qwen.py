@@ -45,7 +45,8 @@ class QwenConfig(GroupedAttentionConfig):
     @classmethod
     def _layer_types(cls, given: Any, settings: dict[str, Any]) -> Any:
         """Unless they are given, the layers from `max_window_layers` on slide."""
-        layers, first = settings.get("num_hidden_layers"), settings.get("max_window_layers", 28)
+        layers = settings.get("num_hidden_layers")
+        first = settings.get("max_window_layers", 28)
         if given is not None:
             return given
         if not (isinstance(layers, int) and isinstance(first, int)):
@@ -63,7 +64,8 @@ class QwenConfig(GroupedAttentionConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_window(self) -> Self:
-        types, layers = self.layer_types, self.num_hidden_layers
+        types = self.layer_types
+        layers = self.num_hidden_layers
         if types is not None and len(types) != layers:
             raise ValueError(f"layer_types has {len(types)} entries, but num_hidden_layers is {layers}.")
         if not self.use_sliding_window and ("sliding_attention" in (types or ()) or self.sliding_window):

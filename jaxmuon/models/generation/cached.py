@@ -70,7 +70,9 @@ class CachedDecoder:
                 self._caches[group] = [with_capacity(arrays, self._capacity) for arrays in caches]
 
     def _extend(self, tokens: Int[np.ndarray, "batch new"], start: int, length: int) -> Hidden:
-        x, selected, place = self._embed(tokens), None, jax.device_put((np.int32(start), np.int32(length)))
+        x = self._embed(tokens)
+        selected = None
+        place = jax.device_put((np.int32(start), np.int32(length)))
         for group, run in enumerate(self._groups):
             x, selected, self._caches[group] = run(
                 x, selected, self._caches[group], *place, self._padding, self._capacity

@@ -22,7 +22,8 @@ def stopping_of(model: Any) -> Stopping:
     generation = generation_config_of(model)
 
     def tokens(name: str) -> tuple[int, ...]:
-        if (value := generation.get(name)) is None:
+        value = generation.get(name)
+        if value is None:
             value = getattr(getattr(model, "config", None), name, None)
         ids = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
         if not all(type(token) is int for token in ids):

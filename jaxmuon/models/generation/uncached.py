@@ -27,11 +27,13 @@ class UncachedModel:
         self._padding = padding
         if not (isinstance(model, nnx.Module) and _takes_one_argument(model)):
             raise ValueError(f"{_NEEDS}, but a {type(model).__name__} is none. Give your model such a method.")
-        self._model, self._longest = nnx.clone(model), longest
+        self._model = nnx.clone(model)
+        self._longest = longest
         self._model.eval()
         with model_code():
             output = nnx.eval_shape(lambda model: model(jnp.zeros((1, longest), jnp.int32)), self._model)
-        if len(shape := getattr(output, "shape", ())) != 3 or shape[:2] != (1, longest):
+        shape = getattr(output, "shape", ())
+        if len(shape) != 3 or shape[:2] != (1, longest):
             raise ValueError(f"{_NEEDS}, but for [1, {longest}] tokens, {type(model).__name__} gives {output}.")
         self.vocab_size: int = shape[-1]
 

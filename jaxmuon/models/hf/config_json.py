@@ -107,7 +107,8 @@ def _check_other_keys(settings: dict[str, Any], fixed: dict[str, Any]) -> list[s
         for key, value in given.items()
         if key in fixed and value != fixed[key]
     ]
-    if unknown := [_printable(key) for key, value in given.items() if key not in fixed and not _is_off(key, value)]:
+    unknown = [_printable(key) for key, value in given.items() if key not in fixed and not _is_off(key, value)]
+    if unknown:
         problems.append(f"Not implemented: {', '.join(unknown)}. Remove any that change no logit.")
     return problems
 
@@ -123,7 +124,8 @@ def _printable(key: str | int) -> str:
 
 def _advice(name: str) -> str:
     model = Path(name).name
-    if (unquantised := _QUANTISED_SUFFIX.sub("", model)) != model:
+    unquantised = _QUANTISED_SUFFIX.sub("", model)
+    if unquantised != model:
         return f"Use the unquantised release, which its makers should have as {unquantised}."
     return (
         "Use an unquantised release, often marked BF16. DeepSeek-V3 and Kimi K2 come only in FP8: convert them with "

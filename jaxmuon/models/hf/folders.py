@@ -25,7 +25,8 @@ from jaxmuon.models.hf.writing import Tensor, write_folder
 from jaxmuon.models.weights import declaration_of, dtype_of, variables_by_path
 
 SHARD_BYTES = 5 * 10**9
-_SETTINGS, _WEIGHTS = ["config.json", INDEX], ["model*.safetensors"]
+_SETTINGS = ["config.json", INDEX]
+_WEIGHTS = ["model*.safetensors"]
 
 
 def load_pretrained(
@@ -113,7 +114,8 @@ def write_model(
     """
 
     def tensors(path: str, array: np.ndarray) -> Iterator[Tensor]:
-        if "{}" in (name := config.tensor_name(path)):
+        name = config.tensor_name(path)
+        if "{}" in name:
             yield from (Tensor(name.format(expert), matrix.T, dtypes[path]) for expert, matrix in enumerate(array))
         else:
             yield Tensor(name, array.T if path.endswith("/kernel") else array, dtypes[path])
@@ -149,7 +151,8 @@ class PretrainedWeights:
     """A model's files. Opening them checks every tensor's name, shape and type, and reading is left for later."""
 
     def __init__(self, name: str, config: ModelConfig) -> None:
-        self._folder, self._config = _fetch_weights(name, config.revision), config
+        self._folder = _fetch_weights(name, config.revision)
+        self._config = config
         self._files = config.tensor_views(open_tensors(self._folder))
         for tensor in config.required_tensors():
             self._check_present(tensor)
@@ -176,7 +179,8 @@ class PretrainedWeights:
 
     def read(self, path: str, index: tuple[slice, ...] = ()) -> Any:
         """A weight or a shard of it. Of stacked experts, only those in the shard are read."""
-        if "{}" in (name := self._config.tensor_name(path)):
+        name = self._config.tensor_name(path)
+        if "{}" in name:
             experts = range(self._variables[path].shape[0])[index[0] if index else slice(None)]
             return np.stack([self._tensor(name.format(expert)).T[index[1:]] for expert in experts])
         weight = self._tensor(name).T if path.endswith("/kernel") else self._tensor(name)
@@ -189,7 +193,8 @@ class PretrainedWeights:
         return self._files[self._stored_as.get(name, name)].read()
 
     def _tensor_shapes(self, path: str) -> dict[str, tuple[int, ...]]:
-        name, shape = self._config.tensor_name(path), self._stored_variables[path].shape
+        name = self._config.tensor_name(path)
+        shape = self._stored_variables[path].shape
         if "{}" in name:
             experts, n_in, n_out = shape
             return {name.format(expert): (n_out, n_in) for expert in range(experts)}
@@ -215,7 +220,8 @@ class PretrainedWeights:
     def _check_spare(self, name: str) -> None:
         if self._is_unused(name):
             return
-        if (original := self._config.copied_tensors().get(name)) is None:
+        original = self._config.copied_tensors().get(name)
+        if original is None:
             shown = name if name.isprintable() else ascii(name)
             raise ValueError(f"{self._folder} has the tensor {shown}, for which the model's config has no place.")
         values = self._tensor(original)

@@ -69,7 +69,8 @@ def with_special_tokens(files: Mapping[str, bytes], before: ModelConfig, now: Mo
 
 def generation_config(folder: Path) -> bytes | None:
     """The folder's `generation_config.json`. Without one, transformers looks in `config.json`, and so do we."""
-    if os.path.lexists(path := folder / GENERATION_CONFIG):
+    path = folder / GENERATION_CONFIG
+    if os.path.lexists(path):
         read_json(path)  # A damaged file is better found now than by whoever serves the export.
         return path.read_bytes()
     settings = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}

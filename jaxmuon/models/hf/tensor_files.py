@@ -12,14 +12,16 @@ import safetensors
 from jaxmuon.models.hf.json_files import read_json
 from jaxmuon.models.tensors import StoredTensor
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 MAX_INDEX_BYTES = 2**26  # Some 700,000 tensors.
 _MAX_NAME = 255
 
 
 def indexed_files(folder: Path) -> dict[str, str] | None:
     """Each tensor's file, if the model is in shards."""
-    if not os.path.lexists(path := folder / INDEX) or os.path.lexists(folder / WHOLE):
+    path = folder / INDEX
+    if not os.path.lexists(path) or os.path.lexists(folder / WHOLE):
         return None
     places = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
@@ -56,7 +58,8 @@ def _stays_inside(name: str) -> bool:
 
 
 def _open(folder: Path, name: str) -> safetensors.safe_open:
-    if not os.path.lexists(path := folder / name):
+    path = folder / name
+    if not os.path.lexists(path):
         raise ValueError(f"{folder} has no {name}. Weights are read from safetensors files alone.")
     if not path.is_file():
         raise ValueError(f"{path} is not a file, or is a link that leads to none. Copy or download the model again.")

@@ -51,7 +51,8 @@ def write_folder(tensors: Iterable[Tensor], small_files: Mapping[str, bytes], fo
 
 def _write_shards(tensors: Iterable[Tensor], scratch: Path, max_bytes: int) -> dict[str, bytes]:
     """Returns the index by its file's name, if the model needs one."""
-    contents, total = [], 0
+    contents = []
+    total = 0
     for shard in _shards(tensors, max_bytes):
         with _naming(scratch.parent):
             safetensors.numpy.save_file(shard, scratch / str(len(contents)), metadata={"format": "pt"})
@@ -87,14 +88,16 @@ def _naming(path: Path) -> Iterator[None]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     except safetensors.SafetensorError as error:
-        if code := re.search(r"os error (\d+)", str(error)):
+        code = re.search(r"os error (\d+)", str(error))
+        if code:
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
         raise
 
 
 def _shards(tensors: Iterable[Tensor], max_bytes: int) -> Iterator[dict[str, np.ndarray]]:
     """One dict, emptied each time, so that whoever wrote a shard does not keep it alive while the next fills."""
-    shard, filled = {}, 0
+    shard = {}
+    filled = 0
     for name, values, dtype in tensors:
         size = values.size * dtype.itemsize
         if shard and filled + size > max_bytes:

@@ -17,7 +17,8 @@ from jaxmuon.models.weights import declare
 Hidden = Float[Array, "batch shard hidden"]
 """The residual stream: this device's shard of the sequence."""
 
-ZEROS, ONES = jax.nn.initializers.zeros, jax.nn.initializers.ones
+ZEROS = jax.nn.initializers.zeros
+ONES = jax.nn.initializers.ones
 _normal = functools.cache(jax.nn.initializers.normal)  # Layers share a stack only if their declarations are equal.
 
 
@@ -25,7 +26,9 @@ class WeightFactory:
     """Draws matrices from a normal distribution. Column- and row-parallel are as in Megatron-LM (arXiv 1909.08053)."""
 
     def __init__(self, std: float, rngs: nnx.Rngs, axes: MeshAxes) -> None:
-        self.normal, self.rngs, self.axes = _normal(std), rngs, axes
+        self.normal = _normal(std)
+        self.rngs = rngs
+        self.axes = axes
 
     def param(self, *shape: int, **declared: Any) -> nnx.Param:
         return nnx.Param(

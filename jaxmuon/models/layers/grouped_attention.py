@@ -48,7 +48,10 @@ class GroupedAttention(ClippableAttention):
         indexer: Indexer | None,
         make: WeightFactory,
     ) -> None:
-        self.head_size, self.sliding_window, self.rope, self.axes = head_size, sliding_window, rope, make.axes
+        self.head_size = head_size
+        self.sliding_window = sliding_window
+        self.rope = rope
+        self.axes = make.axes
         self.q_proj = make.column_parallel(hidden, heads * head_size, bias=bias)
         self.k_proj = make.column_parallel(hidden, key_value_heads * head_size, bias=bias)
         self.v_proj = make.column_parallel(hidden, key_value_heads * head_size, bias=bias)
@@ -72,13 +75,16 @@ class GroupedAttention(ClippableAttention):
             proj(whole).reshape(batch, seq, -1, self.head_size) for proj in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = self.rope(queries, cache or documents), self.rope(keys, cache or documents)
+            queries = self.q_norm(queries)
+            keys = self.k_norm(keys)
+        queries = self.rope(queries, cache or documents)
+        keys = self.rope(keys, cache or documents)
 
         index, selected = self.indexer(x, whole, documents, cache) if self.indexer else (None, selected)
         scale = self.head_size**-0.5
         if cache is not None:
-            keys, values = cache.extend("keys", keys), cache.extend("values", values)
+            keys = cache.extend("keys", keys)
+            values = cache.extend("values", values)
             mixed = cached_attention(queries, keys, values, cache.visible(self.sliding_window), selected, scale=scale)
             losses = peaks = None
         elif index is None and selected is None:

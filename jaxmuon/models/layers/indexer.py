@@ -31,7 +31,11 @@ class Indexer(nnx.Module):
     def __init__(
         self, *, hidden: int, query_size: int, heads: int, head_size: int, topk: int, rope: Rope, make: WeightFactory
     ) -> None:
-        self.heads, self.head_size, self.topk, self.rope, self.axes = heads, head_size, topk, rope, make.axes
+        self.heads = heads
+        self.head_size = head_size
+        self.topk = topk
+        self.rope = rope
+        self.axes = make.axes
         self.wq_b = make.column_parallel(query_size, heads * head_size)
         self.wk = make.linear(hidden, head_size)
         self.k_norm = layer_norm(head_size, _NORM_EPS, make.rngs)

@@ -52,8 +52,12 @@ class LatentAttention(ClippableAttention):
         indexer: Indexer | None,
         make: WeightFactory,
     ) -> None:
-        self.query_rank, self.key_value_rank, self.nope_size = query_rank, key_value_rank, nope_size
-        self.value_size, self.rope, self.axes = value_size, rope, make.axes
+        self.query_rank = query_rank
+        self.key_value_rank = key_value_rank
+        self.nope_size = nope_size
+        self.value_size = value_size
+        self.rope = rope
+        self.axes = make.axes
         query_width = heads * (nope_size + rope.size)
         # Muon Split (GLM-5 report, arXiv 2602.15763): each head's query, key and value up-projection is its own matrix.
         if query_rank:
@@ -81,7 +85,8 @@ class LatentAttention(ClippableAttention):
         query_input = self.axes.all_gather(
             self.q_a_layernorm(named(NARROW, self.q_a_proj(x))) if self.query_rank else x
         )
-        queries, latents = self._queries(query_input, cache or documents), self._latents(x, cache or documents)
+        queries = self._queries(query_input, cache or documents)
+        latents = self._latents(x, cache or documents)
         _, _, heads, query_size = queries.shape
         up = self.kv_b_proj.weight().reshape(self.key_value_rank, heads, -1)
 
@@ -93,7 +98,8 @@ class LatentAttention(ClippableAttention):
             losses = peaks = None
         elif index is None and selected is None:
             keys, values = expand_latents(latents, up, query_size)
-            (mixed, peaks), losses = self.attend_to_all(queries, keys, values, documents, scale), None
+            (mixed, peaks) = self.attend_to_all(queries, keys, values, documents, scale)
+            losses = None
         else:
             options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
             mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
@@ -107,7 +113,8 @@ class LatentAttention(ClippableAttention):
         def columns(*parts: tuple[PerHead, int]) -> Array:
             return jnp.concatenate([jnp.repeat(x[:, None], width, axis=1) for x, width in parts], axis=1).ravel()
 
-        plain, query = (jnp.sqrt(gamma), self.nope_size), "q_b_proj" if self.query_rank else "q_proj"
+        plain = (jnp.sqrt(gamma), self.nope_size)
+        query = "q_b_proj" if self.query_rank else "q_proj"
         return {
             f"{query}/kernel": columns(plain, (gamma, self.rope.size)),
             "kv_b_proj/kernel": columns(plain, (jnp.ones_like(gamma), self.value_size)),

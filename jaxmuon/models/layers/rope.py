@@ -109,9 +109,11 @@ class Rope:
         return u * cos - v * sin, v * cos + u * sin
 
     def _frequencies(self, seq: int | Int[Array, ""]) -> Float[np.ndarray | Array, " pairs"]:
-        rope, count = self.config, self.size // 2
+        rope = self.config
+        count = self.size // 2
         pairs = np.arange(count)
-        plain, factor = rope.rope_theta ** (-pairs / count), rope.factor or 1
+        plain = rope.rope_theta ** (-pairs / count)
+        factor = rope.factor or 1
         context = rope.original_max_position_embeddings or self.max_positions
         match rope.rope_type:
             case "default" | "linear":
@@ -128,7 +130,8 @@ class Rope:
                     count * math.log(context / (2 * math.pi * turns), rope.rope_theta)
                     for turns in (rope.beta_fast, rope.beta_slow)
                 )
-                low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * count - 1)
+                low = max(math.floor(fast), 0)
+                high = min(math.ceil(slow), 2 * count - 1)
                 slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
         return plain * (1 - slowed + slowed / factor)
 

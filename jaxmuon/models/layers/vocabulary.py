@@ -26,7 +26,9 @@ class Embedding(nnx.Module):
     def __init__(self, vocab: int, hidden: int, pad_token_id: int | None, is_head: bool, make: WeightFactory) -> None:
         sharding = PartitionSpec(make.axes.tensor)
         self.embedding = make.param(vocab, hidden, sharding=sharding, rule="adamw", in_place=not is_head)
-        self.vocab, self.pad_token_id, self.axes = vocab, pad_token_id, make.axes
+        self.vocab = vocab
+        self.pad_token_id = pad_token_id
+        self.axes = make.axes
 
     @property
     def vectors(self) -> Vectors:
@@ -67,8 +69,10 @@ def logits(x: Hidden, vectors: Vectors) -> Logits:
 
 def token_loss(head: Head | Embedding, x: Hidden, targets: Tokens, weights: LossWeights) -> Float[Array, ""]:
     """The sum of the targets' cross-entropies, each times its weight."""
-    axes, vectors = head.axes, head.vectors
-    rows, places = jax.lax.collapse(axes.all_gather(x), 0, 2), _local(targets, len(vectors), axes)
+    axes = head.axes
+    vectors = head.vectors
+    rows = jax.lax.collapse(axes.all_gather(x), 0, 2)
+    places = _local(targets, len(vectors), axes)
     return cross_entropy(rows, vectors, places.ravel(), weights.ravel(), axes.tensor)
 
 

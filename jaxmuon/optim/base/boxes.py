@@ -103,7 +103,8 @@ def without_axis_names(state: PyTree, axes: Mapping[str, Collection[int]]) -> Py
 
         if not _is_nnx(box):
             return box.replace(names=blank(box.names))
-        metadata, copy = box.get_metadata(), jax.tree.map(lambda value: value, box)
+        metadata = box.get_metadata()
+        copy = jax.tree.map(lambda value: value, box)
         for key in _NNX_KEYS:
             if metadata.get(key):
                 copy.set_metadata(key, blank(metadata[key]))

@@ -16,12 +16,15 @@ def seen_by_init(params: PyTree, grads: PyTree, moments: PyTree) -> PyTree:
 
     Equinox gives `init` a model's arrays alone, and `update` the whole model, activation functions included.
     """
-    weights, with_gradient = leaves_by_path(params), leaves_by_path(grads)
-    if unknown := with_gradient.keys() - weights.keys():
+    weights = leaves_by_path(params)
+    with_gradient = leaves_by_path(grads)
+    unknown = with_gradient.keys() - weights.keys()
+    if unknown:
         raise ValueError(f"There is a gradient for {min(unknown)}, which is no parameter.")
     if len(with_gradient) == len(weights):
         return params
-    if missing := weights.keys() - with_gradient.keys() - paths_of_none(grads, weights):
+    missing = weights.keys() - with_gradient.keys() - paths_of_none(grads, weights)
+    if missing:
         raise ValueError(f"There is no gradient for {min(missing)}. To leave a weight as it is, give None for it.")
     in_state = leaves_by_path(moments, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     return map_with_path(lambda path, leaf: leaf if path in with_gradient or path in in_state else None, params)

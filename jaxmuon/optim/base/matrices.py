@@ -85,7 +85,8 @@ def _matrix_shape(shape: tuple[int, ...], rule: MatrixRule) -> tuple[int, int]:
 
 def _map_split(fn: _LeafFn, x: Leaf, split: Split) -> Leaf:
     """Applies `fn` to each slice of `x`, with the slices of a group joined into one."""
-    axis, width = split.axis, x.shape[split.axis]
+    axis = split.axis
+    width = x.shape[split.axis]
     sizes = split.cut(width)
     if split.groups is None:
         return _map_slices(fn, x, axis, sizes)

@@ -95,7 +95,8 @@ def _map_shards(
     mesh = jax.sharding.get_abstract_mesh()
     mesh_axes = [name for name in mesh.manual_axes if name in usable_axes and mesh.shape[name] > 1]
 
-    stacks, unstacked_shapes = [], []
+    stacks = []
+    unstacked_shapes = []
     leaves_by_bucket = collections.defaultdict(list)
     for index, (leaf, rule, spec) in enumerate(zip(leaves, rules, specs, strict=True)):
         moved = matrix_axes_last(leaf, rule)
@@ -156,7 +157,9 @@ class _BatchRunner:
     def run_remainders(self, remainders: dict[_Bucket, list[_Span]]) -> None:
         """Assigns them round-robin, the most expensive first, so that matrices of unlike shapes run side by side."""
         buckets = sorted(remainders, key=lambda bucket: bucket.cost, reverse=True)
-        first_ranks, scattered, next_rank = {}, [], 0
+        first_ranks = {}
+        scattered = []
+        next_rank = 0
         for bucket in buckets:
             first_ranks[bucket] = next_rank
             scattered.append(bucket.group.scatter_remainder(self._read(remainders[bucket]), next_rank))

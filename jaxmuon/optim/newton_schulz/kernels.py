@@ -96,14 +96,18 @@ def _pad_to_tiles(x: MatrixBatch, tile: int) -> Float[Array, "count padded_rows 
 
 def _hopper(tiled: _TiledProduct) -> Symmetric:
     """One thread block computes one tile, streaming the operands through shared memory."""
-    steps, dtype = tiled.arrays[0].shape[-1] // _GPU_DEPTH, tiled.arrays[0].dtype
+    steps = tiled.arrays[0].shape[-1] // _GPU_DEPTH
+    dtype = tiled.arrays[0].dtype
 
     def kernel(rows: Ref, columns: Ref, *refs: Ref) -> None:
         *inputs, out = refs
         left, right, *addends = (inputs[index] for index in tiled.operand_indices)
-        matrix, tile = jax.lax.axis_index("matrix"), jax.lax.axis_index("tile")
-        i, j = rows[tile], columns[tile]
-        row, column = pl.ds(i * GPU_TILE, GPU_TILE), pl.ds(j * GPU_TILE, GPU_TILE)
+        matrix = jax.lax.axis_index("matrix")
+        tile = jax.lax.axis_index("tile")
+        i = rows[tile]
+        j = columns[tile]
+        row = pl.ds(i * GPU_TILE, GPU_TILE)
+        column = pl.ds(j * GPU_TILE, GPU_TILE)
 
         def multiply(total: Ref) -> _Tile:
             def step(_: Any, left: Ref, right: Ref) -> None:
@@ -112,7 +116,8 @@ def _hopper(tiled: _TiledProduct) -> Symmetric:
 
             # `wgmma` returns before it has read its operands. A step waits for the one before, and refills its buffer.
             spec = functools.partial(plgpu.BlockSpec, transforms=_SWIZZLED, delay_release=1)
-            wide, tall = (GPU_TILE, _GPU_DEPTH), (_GPU_DEPTH, GPU_TILE)
+            wide = (GPU_TILE, _GPU_DEPTH)
+            tall = (_GPU_DEPTH, GPU_TILE)
             left_spec = spec(wide, lambda k: (i, k))
             right_spec = spec(wide, lambda k: (j, k)) if tiled.is_gram else spec(tall, lambda k: (k, j))
             specs = [left_spec, right_spec]
@@ -150,11 +155,13 @@ def _hopper(tiled: _TiledProduct) -> Symmetric:
 def _tpu(tiled: _TiledProduct) -> Symmetric:
     """The grid's last axis has one step more than the contraction needs, in which the mirror image is written."""
     operands = [tiled.arrays[index] for index in tiled.operand_indices]
-    steps, dtype = operands[0].shape[-1] // TPU_TILE, operands[0].dtype
+    steps = operands[0].shape[-1] // TPU_TILE
+    dtype = operands[0].dtype
 
     def kernel(rows: Ref, columns: Ref, left: Ref, right: Ref, *refs: Ref) -> None:
         *addends, out, total = refs
-        tile, step = pl.program_id(1), pl.program_id(2)
+        tile = pl.program_id(1)
+        step = pl.program_id(2)
 
         @pl.when(step == 0)
         def start() -> None:
@@ -162,7 +169,8 @@ def _tpu(tiled: _TiledProduct) -> Symmetric:
 
         @pl.when(step < steps)
         def multiply() -> None:
-            contracted_axes, batch_axes = ((1,), (1 if tiled.is_gram else 0,)), ((), ())
+            contracted_axes = ((1,), (1 if tiled.is_gram else 0,))
+            batch_axes = ((), ())
             total[...] += jax.lax.dot_general(
                 left[...], right[...], (contracted_axes, batch_axes), jax.lax.Precision.DEFAULT, jnp.float32
             )

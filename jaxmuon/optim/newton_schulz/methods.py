@@ -76,7 +76,8 @@ def choose(settings: NewtonSchulz, platform: Platform, shape: tuple[int, ...], m
     fastest_safe = platform.dtype if _is_tested(settings, platform.dtype, short) else jnp.float32
     dtype = jnp.dtype(settings.dtype or fastest_safe)
 
-    blocks, kernel = 1, None
+    blocks = 1
+    kernel = None
     if settings.method == "auto" and may_slice:
         blocks = max((side for side in _GRIDS if short >= side * platform.min_block), default=1)
         if settings.kernel and short >= MIN_KERNEL_SIDE and dtype != jnp.float32:
@@ -86,7 +87,8 @@ def choose(settings: NewtonSchulz, platform: Platform, shape: tuple[int, ...], m
     if settings.method == "auto":
         computed_fraction = 1 / 2 if kernel else (blocks + 1) / (2 * blocks)  # Of a symmetric product.
         # A Gram step saves a symmetric and a full product with X, and adds three symmetric n x n ones.
-        saved, added = long * (1 + computed_fraction), 3 * computed_fraction * short
+        saved = long * (1 + computed_fraction)
+        added = 3 * computed_fraction * short
         use_gram = saved > added and _is_tested(settings, dtype, short)
 
     return Iteration(
@@ -107,7 +109,8 @@ def _segments(settings: NewtonSchulz, dtype: jnp.dtype, use_gram: bool) -> tuple
         return tuple((step,) for step in steps)
     # Rounding gives the Gram matrix negative eigenvalues, which grow at every step. Recomputing it from X bounds them.
     errors_grow_slowly = dtype == jnp.float32 or (dtype == jnp.float16 and settings.coefficients == "simple")
-    first_length, later_length = 2, 3 if errors_grow_slowly else 2
+    first_length = 2
+    later_length = 3 if errors_grow_slowly else 2
     edges = [0, *range(first_length, len(steps), later_length), len(steps)]
     return tuple(steps[start:stop] for start, stop in itertools.pairwise(edges))
 

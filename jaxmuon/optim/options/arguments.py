@@ -187,7 +187,8 @@ def _match_prefixes(
     """
     given = _entries(option, paths)
     known = {prefix for path in nodes for prefix in prefixes(path)}
-    if unused := [path for path in given if path not in known and hidden.isdisjoint(prefixes(path))]:
+    unused = [path for path in given if path not in known and hidden.isdisjoint(prefixes(path))]
+    if unused:
         raise ValueError(f"{name} has an entry for {min(unused)}, which is no parameter.")
     values = {}
     for path in paths:

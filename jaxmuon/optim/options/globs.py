@@ -111,7 +111,8 @@ def match_globs(name: str, option: ByPath, paths: Collection[str], hidden: Colle
 def _narrowest_first(name: str, option: ByPath, matches: Mapping[str, list[str]]) -> list[tuple[str, Any]]:
     """A glob that lies within another can only have been meant to come before it. No other overlap has an order."""
     for (first, value), (second, other) in itertools.combinations(option.globs, 2):
-        left, right = set(matches[first]), set(matches[second])
+        left = set(matches[first])
+        right = set(matches[second])
         if left & right and not (left < right or right < left) and not np.array_equal(value, other):
             raise ValueError(
                 f"{name} has the globs {first!r} and {second!r}, which both match {min(left & right)}, in a mapping "

@@ -100,7 +100,8 @@ def resolve_rules(
     """A rule for each leaf, checked against the leaf's type."""
     resolved = resolve_argument("rules", rules, params, default, declared.of(params), is_symmetric)
     map_with_path(_check_rule, resolved, params)
-    if names := tuple(stack_names(params)):
+    names = tuple(stack_names(params))
+    if names:
         map_with_path(functools.partial(_check_stack_rule, names), resolved, params)
     return resolved
 

@@ -43,7 +43,8 @@ _EINSUMS = {
 
 def attention_rule(weight: Weight, model: Model) -> Muon | Unclear | None:
     """The rule for a leaf of rank 3 or more that is a projection of attention with heads, and None for any other."""
-    if rule := _by_axis_names(weight):
+    rule = _by_axis_names(weight)
+    if rule:
         return rule
     if weight.is_adapter or weight.name == "weight":
         return None
@@ -120,7 +121,8 @@ def _has_heads(weight: Weight, model: Model, families: list[_Names]) -> bool | N
     if weight.parent and _LINEN_ATTENTION.search(weight.parent[-1]):
         return True
     is_one_layer = weight.is_in_attention and _is_one_layer(weight, model)
-    if pair := _query_and_out(weight, model, families):
+    pair = _query_and_out(weight, model, families)
+    if pair:
         has_heads = _pair_has_heads(*pair)
         return True if has_heads is None and is_one_layer else has_heads
     if is_one_layer:

@@ -72,7 +72,9 @@ class Router:
     """
 
     def __init__(self, settings: AutoRules, model: Model, is_symmetric: bool) -> None:
-        self._settings, self._model, self._is_symmetric = settings, model, is_symmetric
+        self._settings = settings
+        self._model = model
+        self._is_symmetric = is_symmetric
         self._layouts = Layouts(model, settings.layout, widths={x.shape[1] for x in model.matrices if is_table(x)})
         self._roles = Roles(model, self._layouts)
         self.rule = functools.cache(self._rule)

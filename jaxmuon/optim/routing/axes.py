@@ -26,7 +26,8 @@ def in_out_rule(weight: Weight, model: Model) -> Rule | Unclear:
     if convolutions.is_channels_first(weight, model):
         rule = convolutions.channels_first_rule(weight)
         return one_of((rule, _CHANNELS_FIRST), STACK) if convolutions.could_be_a_stack(weight, model) else rule
-    if rule := attention_rule(weight, model):
+    rule = attention_rule(weight, model)
+    if rule:
         return rule
     if _holds_vectors(weight):
         return AdamW()
@@ -64,14 +65,16 @@ def _holds_vectors(weight: Weight) -> bool:
 def _is_stack(weight: Weight, model: Model) -> bool:
     """Whether a leaf of rank 3 is a stack of matrices, and not a `DenseGeneral` or scanned along its second axis."""
     count, n_in, n_out = weight.shape
-    if bias := model.bias(weight):
+    bias = model.bias(weight)
+    if bias:
         return bias in ((count, n_out), (count, 1, n_out))
     has_few_layers = count < _MOST_LAYERS_PER_INPUT * n_in or bool(_NARROW_STACKS.search(weight.path))
     return has_few_layers and not weight.layer.startswith("DenseGeneral")
 
 
 def _unclear_in_out(weight: Weight, model: Model) -> Unclear:
-    shape, bias = weight.shape, model.bias(weight)
+    shape = weight.shape
+    bias = model.bias(weight)
     rank = len(shape)
     flattened = convolutions.channels_last(rank), _CHANNELS_LAST
     if weight.name == "weight":

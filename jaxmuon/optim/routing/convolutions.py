@@ -39,7 +39,8 @@ def is_channels_last(weight: Weight, model: Model) -> bool:
     *window, _, n_out = weight.shape
     if weight.name not in ("kernel", "w") or not _is_named_convolution(weight):
         return False
-    if bias := model.bias(weight):
+    bias = model.bias(weight)
+    if bias:
         return bias == (n_out,)
     return weight.is_scanned or (len(set(window)) == 1 and window[0] <= _WIDEST_WINDOW)
 
@@ -49,7 +50,8 @@ def is_channels_first(weight: Weight, model: Model) -> bool:
     n_out, n_in, *window = weight.shape
     if weight.name != "weight" or weight.equinox_class == "Linear":
         return False
-    if bias := model.bias(weight):
+    bias = model.bias(weight)
+    if bias:
         return bias in ((n_out,), (n_out, *[1] * len(window)))
     if len(set(window)) > 1:
         return False

@@ -30,7 +30,8 @@ class Layouts:
 
     def of(self, weight: Weight) -> Layout | None:
         """None if nothing tells."""
-        if layout := self._given or self._own(weight):
+        layout = self._given or self._own(weight)
+        if layout:
             return layout
         if "weight" in weight.name.split("_") and len(self._of_others) == 1:
             return next(iter(self._of_others))
@@ -45,7 +46,8 @@ class Layouts:
         *stack, rows, columns = weight.shape
         if rows == columns:
             return None
-        if bias := self._model.bias(weight):
+        bias = self._model.bias(weight)
+        if bias:
             by_bias: dict[tuple[int, ...], Layout] = {(*stack, rows): "out_in", (*stack, columns): "in_out"}
             return by_bias.get(bias)
         if not self._has_weights or weight.is_adapter or (rows in self._widths) == (columns in self._widths):

@@ -38,7 +38,8 @@ class Roles:
     """Tells a model's hidden matrices from the others."""
 
     def __init__(self, model: Model, layouts: Layouts) -> None:
-        self._model, self._layouts = model, layouts
+        self._model = model
+        self._layouts = layouts
         self._widths = functools.cache(self._inputs_and_outputs)
 
     def rule(self, weight: Weight) -> AdamW | Unclear | None:
@@ -66,7 +67,8 @@ class Roles:
         if weight.is_in_attention or _PROJECTION.fullmatch(weight.layer):
             return False
         for depth, key in enumerate(weight.parent, 1):
-            is_input, is_output = _INPUT.fullmatch(key), _OUTPUT.fullmatch(key)
+            is_input = _INPUT.fullmatch(key)
+            is_output = _OUTPUT.fullmatch(key)
             is_in_every_block = (
                 _NUMBER.search("/".join(weight.parent[: depth - 1])) and self._repeats[_form(weight)] > 1
             )
@@ -82,7 +84,8 @@ class Roles:
 
     def _inputs_and_outputs(self, module: Keys) -> tuple[dict[int, set[Keys]], dict[int, set[Keys]]]:
         """For each width, the layers in a module that take it, and those that give it."""
-        takers, makers = collections.defaultdict(set), collections.defaultdict(set)
+        takers = collections.defaultdict(set)
+        makers = collections.defaultdict(set)
         for weight in self._model.within(module):
             if is_table(weight) and _NO_VOCABULARY.search(weight.layer):  # Positions are added, and feed no layer.
                 continue

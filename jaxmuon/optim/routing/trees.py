@@ -57,7 +57,8 @@ def _automatic_rules(
     for path, (owner, _) in copies.items():
         if owner in rules and routers[automatic[owner]].is_excluded(path):
             rules[owner] = AdamW()
-    if unclear := {path: rule for path, rule in rules.items() if isinstance(rule, Unclear)}:
+    unclear = {path: rule for path, rule in rules.items() if isinstance(rule, Unclear)}
+    if unclear:
         raise ValueError(describe_unclear(unclear, {path: weight.leaf_shape for path, weight in weights.items()}))
     return rules
 

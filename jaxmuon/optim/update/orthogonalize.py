@@ -112,7 +112,8 @@ def _call_on_batch(fn: MatrixFn, x: MatrixBatch) -> MatrixBatch:
     """A user's function always gets one batch axis, however a leaf is stacked, split or sharded."""
     batch = x.reshape(-1, *x.shape[-2:])
     result = fn(batch)
-    if (shape := getattr(result, "shape", None)) != batch.shape:
+    shape = getattr(result, "shape", None)
+    if shape != batch.shape:
         raise ValueError(f"newton_schulz was given matrices of shape {batch.shape}, but its result has shape {shape}.")
     return jnp.asarray(result, x.dtype).reshape(x.shape)
 

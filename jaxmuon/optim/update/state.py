@@ -49,13 +49,15 @@ def initial_state(params: PyTree, options: Mapping[str, LeafOptions], mu_dtype: 
         return constrain(stored_moment(moment_zeros(weight), mu_dtype), options[path].sharding)
 
     def second_moment(path: str, weight: ArrayOrShape) -> _Moment:
-        rule, sharding = options[path].rule, options[path].sharding
+        rule = options[path].rule
+        sharding = options[path].sharding
         if is_normuon(rule):
             zeros = normuon.mean_squares(moment_zeros(weight), rule)  # Which have the sharding of later values.
             return constrain(zeros, normuon.moment_sharding(sharding, zeros.ndim, rule))
         return constrain(moment_zeros(weight).real, sharding) if isinstance(rule, AdamW) else optax.MaskedNode()
 
-    mu, nu = map_with_path(first_moment, params), map_with_path(second_moment, params)
+    mu = map_with_path(first_moment, params)
+    nu = map_with_path(second_moment, params)
     reduced_axes = {
         path: [axis % jnp.ndim(weight) for axis in as_tuple(rule.in_axes)]
         for path, weight in leaves_by_path(params).items()
@@ -72,11 +74,13 @@ def stored_moment(moment: Leaf, mu_dtype: DTypeLike) -> Leaf:
 def check_state(state: PyTree, weights: Mapping[str, ArrayOrShape], options: Mapping[str, LeafOptions]) -> None:
     """Raises unless the state has the moments that each weight's rule keeps, and names the rules it was made for."""
     mu, nu = ({path: jnp.shape(x) for path, x in leaves_by_path(tree).items()} for tree in (state.mu, state.nu))
-    if unknown := mu.keys() - weights.keys():
+    unknown = mu.keys() - weights.keys()
+    if unknown:
         raise ValueError(f"The state has moments for {min(unknown)}, which is no parameter.")
     made_for = {}
     for path, weight in weights.items():
-        shape, stored = jnp.shape(weight), (mu.get(path), nu.get(path))
+        shape = jnp.shape(weight)
+        stored = (mu.get(path), nu.get(path))
         if stored[0] not in (None, shape):
             raise ValueError(f"The state's moments of {path} have shape {stored[0]}, not {shape}.")
         if stored != _moment_shapes(shape, options[path].rule):

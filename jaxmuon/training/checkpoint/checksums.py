@@ -30,7 +30,8 @@ def slot_checksums(stacks: Mapping[Any, Array], positions: Mapping[Any, np.ndarr
 def host_checksum(weight: Shaped[np.ndarray, "..."], position: int) -> int:
     """What a weight adds to the checksum of a stack that has `position` weights before it. Nothing is compiled."""
     words = weight.reshape(-1).view(_word_type(weight.dtype))
-    offsets, total = np.arange(min(words.size, _HOST_BLOCK), dtype=np.uint32), 0
+    offsets = np.arange(min(words.size, _HOST_BLOCK), dtype=np.uint32)
+    total = 0
     for start in range(0, words.size, _HOST_BLOCK):
         block = words[start : start + _HOST_BLOCK]
         index = offsets[: block.size] + np.uint32((position * words.size + start) % MODULUS)

@@ -46,7 +46,8 @@ def export(
     require_local("The run's folder", os.fspath(run))
     require_local("The export's folder", os.fspath(out))
     path, step = chosen_step(os.fspath(run), step)
-    folder, out = RunFolder(path), Path(os.path.expanduser(out))
+    folder = RunFolder(path)
+    out = Path(os.path.expanduser(out))
     with held_checkpoint(folder, step) as saved:
         if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
             raise ValueError(f"{out} is not an empty folder, and nothing is overwritten. Name a new one.")
@@ -54,7 +55,8 @@ def export(
     missing = "" if files_in(folder.tokenizer) else " It has no tokenizer, as the run's folder has none."
     with logging_to_console():
         log.info(f"Exported step {saved.step} of {run} to {out}, in {dtype}.{missing}")
-        if warning := loss_spike_warning(saved.manifest.good_step, saved.step, saved.manifest.loss):
+        warning = loss_spike_warning(saved.manifest.good_step, saved.step, saved.manifest.loss)
+        if warning:
             log.warning(f"{warning} --step chooses it.")
 
 
@@ -62,7 +64,8 @@ def _write(saved: CheckpointReader, folder: RunFolder, out: Path, dtype: str, re
     kept = folder.kept_files(folder.tokenizer) | folder.kept_files(folder.model_files)
     model = _with_end_token(trained_model(saved.manifest.config), folder)
     variables = variables_by_path(abstract_model(model))
-    if changed := variables.keys() ^ saved.manifest.places.keys():
+    changed = variables.keys() ^ saved.manifest.places.keys()
+    if changed:
         raise ValueError(
             f"{min(changed)} is not in both {saved.path} and the model. Undo the change to the model's code."
         )
@@ -77,9 +80,10 @@ def _write(saved: CheckpointReader, folder: RunFolder, out: Path, dtype: str, re
 def _with_end_token(model: ModelConfig, folder: RunFolder) -> ModelConfig:
     """Or generation would never stop."""
     lacks_end = model.model_dump(include={"eos_token_id"}) == {"eos_token_id": None}
-    if lacks_end and files_in(folder.tokenizer) and (end := load_tokenizer(str(folder.tokenizer)).end):
-        return model.model_copy(update={"eos_token_id": end[-1]})
-    return model
+    if not (lacks_end and files_in(folder.tokenizer)):
+        return model
+    end = load_tokenizer(str(folder.tokenizer)).end
+    return model.model_copy(update={"eos_token_id": end[-1]}) if end else model
 
 
 def _stopping_after_a_turn(model: ModelConfig, kept: bytes | None, folder: RunFolder) -> dict[str, bytes]:

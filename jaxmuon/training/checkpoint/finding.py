@@ -16,7 +16,8 @@ def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]
     """The run that a command's MODEL names, with the step that it or `--step` names. None is a Hugging Face model."""
     require_local("MODEL", name)
     path, step = chosen_step(name, step)
-    if (folder := RunFolder(path)).checkpoints.is_dir() or is_saved_config(folder.config):
+    folder = RunFolder(path)
+    if folder.checkpoints.is_dir() or is_saved_config(folder.config):
         return folder, step
     if step is not None:
         raise ValueError(f"--step chooses among a run's checkpoints, but {name} is not a run's folder.")
@@ -43,7 +44,8 @@ def held_path(folder: RunFolder, step: int | None) -> Iterator[Path]:
     """The same, unopened, since Orbax starts JAX."""
     for _ in range(_ATTEMPTS):
         steps = saved_steps(folder.checkpoints)
-        if (chosen := max(steps, default=0) if step is None else step) not in steps:
+        chosen = max(steps, default=0) if step is None else step
+        if chosen not in steps:
             continue
         with holding(steps[chosen]):
             if chosen not in saved_steps(folder.checkpoints):
@@ -58,6 +60,7 @@ def held_path(folder: RunFolder, step: int | None) -> Iterator[Path]:
                     "it. Read it on the run's first host, or raise checkpoint.keep."
                 ) from None
             return
-    if not (steps := saved_steps(folder.checkpoints)):
+    steps = saved_steps(folder.checkpoints)
+    if not steps:
         raise ValueError(f"{folder.path} has no checkpoint. Name a run's output_dir.")
     raise ValueError(f"{folder.path} has no checkpoint of step {step}, only of {', '.join(map(str, sorted(steps)))}.")

@@ -68,7 +68,8 @@ class Manifest(NamedTuple):
 
 def read_manifest(saved: Any, path: Path) -> Manifest:
     fields = dict(saved) if isinstance(saved, dict) else {}
-    version, digest = fields.get("format_version"), fields.pop("sha256", None)
+    version = fields.get("format_version")
+    digest = fields.pop("sha256", None)
     if (digest is not None or version != 1) and digest != _digest(fields):
         raise damaged(path, "Its manifest does not match its checksum.")
     if version not in range(1, FORMAT_VERSION + 1):

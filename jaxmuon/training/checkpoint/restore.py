@@ -32,7 +32,8 @@ class CheckpointReader:
     """One finished checkpoint. Reading it changes nothing, so a live run's may be read too."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.step = storage_path(path), int(path.name)
+        self.path = storage_path(path)
+        self.step = int(path.name)
         with self._reading():
             metadata: Any = ocp.metadata(str(self.path))
         self.manifest = read_manifest(metadata.custom_metadata, self.path)
@@ -56,7 +57,8 @@ class CheckpointReader:
         for part in MODEL_PARTS:
             for stack in self._stored.get(part, {}):
                 paths = {slot_of(place): path for path, place in self._members[stack].items()}
-                stored, checksum = self._open(part, stack), 0
+                stored = self._open(part, stack)
+                checksum = 0
                 for position, slot in enumerate(self._slots(part, stack)):
                     with self._reading():
                         weight = stored.read(slot)
@@ -74,7 +76,9 @@ class CheckpointReader:
         wanted = _variable_types(to_parts(spec.abstract), spec.places, always_trained)
         self._check_rules(stored, wanted, always_trained)
         for name in stored | wanted:
-            if (before := stored.get(name, "absent")) != (now := wanted.get(name, "absent")):
+            before = stored.get(name, "absent")
+            now = wanted.get(name, "absent")
+            if before != now:
                 raise ValueError(f"{name} is {now}, but {before} in {self.path}. Undo that change, {advice}")
 
     def _check_rules(self, stored: Mapping[str, str], wanted: Mapping[str, str], paths: Collection[str]) -> None:
@@ -83,7 +87,8 @@ class CheckpointReader:
         for path in sorted(paths):
             if any(f"{path} in optimizer/muon/mu" not in types for types in (stored, wanted)):
                 continue  # It is another optimizer altogether.
-            weight, moment = f"{path} in params", f"{path} in optimizer/muon/nu"
+            weight = f"{path} in params"
+            moment = f"{path} in optimizer/muon/nu"
             before, now = (_rule_with(types.get(moment), types.get(weight)) for types in (stored, wanted))
             if before != now:
                 kept[path] = before
@@ -154,7 +159,8 @@ class CheckpointReader:
         self, moved: Mapping[tuple[str, str], jax.Array], members: Mapping[str, Mapping[str, Place]]
     ) -> None:
         """Adds up each stored stack's checksum from its weights, on the devices that now hold them."""
-        positions, moves = {}, []
+        positions = {}
+        moves = []
         for (part, stack), array in moved.items():
             positions[part, stack] = np.zeros(array.shape[: _leading_axes(members[stack])], np.uint32)
             for path, place in members[stack].items():
@@ -177,7 +183,8 @@ class CheckpointReader:
             for position, slot in enumerate(self._slots(*key))
             if slot not in used[key]
         ]
-        sums, stored = [0] * len(used), functools.lru_cache(1)(self._open)
+        sums = [0] * len(used)
+        stored = functools.lru_cache(1)(self._open)
         for number, key, position, slot in others[jax.process_index() :: jax.process_count()]:
             stack = stored(*key)
             with self._reading():

@@ -107,7 +107,8 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         if self._pending:
-            pending, self._pending = self._pending, None
+            pending = self._pending
+            self._pending = None
             pending.result()
 
     def close(self) -> None:
@@ -138,7 +139,8 @@ class CheckpointWriter:
             raise OSError("What was written does not open.") from None
         storage.marker(self._folder, step).unlink()
         if not manifest.ruined:
-            spare = [*manifest.milestones, good.step] if (good := manifest.good_step) else manifest.milestones
+            good = manifest.good_step
+            spare = [*manifest.milestones, good.step] if good else manifest.milestones
             storage.drop_all_but_latest(self._folder, self._keep, spare)
 
     @contextlib.contextmanager

@@ -49,7 +49,8 @@ def raise_gpu_fraction() -> None:
 
 def visible_gpus() -> int:
     """How many NVIDIA GPUs this process may use, without starting them."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
         return 0 if listed in ("", "-1") else len(listed.split(","))
     return len(glob.glob("/dev/nvidia[0-9]*"))
 

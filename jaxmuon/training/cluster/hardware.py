@@ -24,7 +24,8 @@ class Target(NamedTuple):
 
 
 # NVLink in a host of 8, and a network card for each GPU. For a TPU, both ways round one axis of the largest slice.
-_H100_LINKS, _A100_LINKS = Links(450e9, 8, 50e9), Links(300e9, 8, 25e9)
+_H100_LINKS = Links(450e9, 8, 50e9)
+_A100_LINKS = Links(300e9, 8, 25e9)
 TARGETS = {
     "h100": Target(("NVIDIA H100 80GB HBM3",), "hopper", 84_942_979_072, 989e12, _H100_LINKS),
     "h200": Target(("NVIDIA H200",), "hopper", 139 * 2**30, 989e12, _H100_LINKS),

@@ -21,7 +21,8 @@ def deferred_signals(has_failed: Callable[[], bool]) -> Iterator[Callable[[], in
     Processes agree through their devices, where that waits behind the step that is running. So as not to wait for it,
     a call starts one agreement and returns the result of the one before.
     """
-    received, agreement = [0], np.int32(0)
+    received = [0]
+    agreement = np.int32(0)
     every_device = NamedSharding(Mesh(jax.devices(), ("all",)), PartitionSpec("all"))
     largest = jax.jit(jnp.max, out_shardings=every_device.update(spec=PartitionSpec()))
 
@@ -35,7 +36,8 @@ def deferred_signals(has_failed: Callable[[], bool]) -> Iterator[Callable[[], in
         if jax.process_count() == 1:
             return number
         own = np.full(jax.local_device_count(), number, np.int32)
-        earlier, agreement = agreement, largest(jax.make_array_from_process_local_data(every_device, own))
+        earlier = agreement
+        agreement = largest(jax.make_array_from_process_local_data(every_device, own))
         return int(earlier)
 
     before = {number: signal.signal(number, note) for number in _signals_to_defer()}

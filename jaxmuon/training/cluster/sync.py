@@ -48,7 +48,9 @@ def check_same(facts: Mapping[str, Any], advice: str) -> None:
     first, *others = _exchange({name: json.dumps(value) for name, value in facts.items()})
     for index, other in enumerate(others, 1):
         for name in first | other:
-            if (ours := first.get(name, "unset")) != (theirs := other.get(name, "unset")):
+            ours = first.get(name, "unset")
+            theirs = other.get(name, "unset")
+            if ours != theirs:
                 raise SharedError(f"{name} is {ours} in process 0, but {theirs} in process {index}. {advice}")
 
 

@@ -62,7 +62,8 @@ def explain(
             "eval.data must give each source a name of letters, digits, _ or -, and a path or a list of paths. "
             "For example, eval.data.books=books.txt would work."
         )
-    if example := _EXAMPLES_FOR_GLOBS.get(".".join(map(str, first["loc"][:2]))):
+    example = _EXAMPLES_FOR_GLOBS.get(".".join(map(str, first["loc"][:2])))
+    if example:
         examples = {key: example if len(first["loc"]) > 2 else f'{{"embed/*": {example}}}'}
     # pydantic appends the name of a union's member to the key.
     key = next((name for name in examples if key.startswith(f"{name}.")), key)
@@ -89,7 +90,8 @@ def _explain_unknown(key: str, last: str, names: Sequence[str]) -> str:
         section, _, rest = last.partition(".")
         return f"{key} has dots only on the command line. In a file, indent `{rest}:` under `{section}:`."
     known = sorted({*names, *(name.rpartition(".")[0] for name in names), "extends"} - {""})
-    if meant := suggestions(key, known):
+    meant = suggestions(key, known)
+    if meant:
         return f"{key} is not a setting. Did you mean {' or '.join(meant)}?"
     section = key.rpartition(".")[0]
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]

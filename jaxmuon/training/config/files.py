@@ -101,9 +101,11 @@ def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[di
     """Those that are asked for, and those of the run that they resume or branch from."""
     changes = read_overrides(overrides)
     if isinstance(source, Mapping):
-        defaults, layers = {}, _with_bases(dict(source), Path("the config"), [])
+        defaults = {}
+        layers = _with_bases(dict(source), Path("the config"), [])
     else:
-        defaults, layers = {"output_dir": f"runs/{Path(source).stem}"}, _read_with_bases(os.fspath(source), Path(), [])
+        defaults = {"output_dir": f"runs/{Path(source).stem}"}
+        layers = _read_with_bases(os.fspath(source), Path(), [])
     layers.append(_Layer(changes))
     asked = defaults | _flatten(layers)
     resumed = resumed_settings(asked.get("output_dir"))
@@ -187,7 +189,8 @@ def _without_demonstration(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _with_mtp_input(settings: dict[str, Any], resumed: dict[str, Any]) -> dict[str, Any]:
     """Unless it is set, a multi-token prediction layer is fed as it has been trained."""
-    model, loss = _section(settings, "model"), settings.get("loss", {})
+    model = _section(settings, "model")
+    loss = settings.get("loss", {})
     if not isinstance(loss, dict) or "mtp_input" in loss:
         return settings
     if resumed:
@@ -273,7 +276,8 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         base = {key: value for key, value in base.items() if key not in BUDGETS}
     if "model_type" in new_model:
         with contextlib.suppress(ValueError):  # An unknown family is reported with the other mistakes.
-            before, now = family_of(_section(base, "model")), family_of(new_model)
+            before = family_of(_section(base, "model"))
+            now = family_of(new_model)
             base = _without(base, "model", before.model_fields.keys() - now.model_fields.keys())
     if "path" in _section(changes, "data"):
         base = _without(base, "data", ["path"])
@@ -281,7 +285,8 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without(settings: dict[str, Any], name: str, keys: Collection[str]) -> dict[str, Any]:
-    if not (section := _section(settings, name)):
+    section = _section(settings, name)
+    if not section:
         return settings
     return settings | {name: {key: value for key, value in section.items() if key not in keys}}
 

@@ -64,14 +64,19 @@ def suggestions(key: str, names: Collection[str]) -> list[str]:
     key = key.lower().replace("-", "_")
     section, _, last = key.rpartition(".")
     flat = _flat(key)
-    if spelt_otherwise := [name for name in names if _flat(name) == flat or ("." in name and _flat(name) == last)]:
+    spelt_otherwise = [name for name in names if _flat(name) == flat or ("." in name and _flat(name) == last)]
+    if spelt_otherwise:
         return spelt_otherwise
-    if synonyms := [name for name in names if {flat, last} & {*map(_flat, _SYNONYMS.get(name, "").split())}]:
+    synonyms = [name for name in names if {flat, last} & {*map(_flat, _SYNONYMS.get(name, "").split())}]
+    if synonyms:
         return synonyms
     candidates = [name for name in names if _section(name) == section or _last(name) not in _VAGUE]
-    if elsewhere := [name for name in candidates if _last(name) == last]:
+    elsewhere = [name for name in candidates if _last(name) == last]
+    if elsewhere:
         return elsewhere
-    words = difflib.get_close_matches(last, set(map(_last, candidates)), cutoff=0.8)
+    # A word more or less makes another setting: `min_learning_rate` is no slip for `learning_rate`.
+    as_many_words = {_last(name) for name in candidates if _last(name).count("_") == last.count("_")}
+    words = difflib.get_close_matches(last, as_many_words, cutoff=0.8)
     close = [name for name in candidates if _last(name) in words]
     return [name for name in close if _section(name) == section] or [name for name in close if "_" in _last(name)]
 

@@ -20,7 +20,8 @@ def read_yaml(path: Path) -> Any:
 def parse_yaml(text: str | bytes, source: str) -> Any:
     """Raises `ValueError`, which starts with `source`."""
     try:
-        if not (excess := _excess(YAML(typ="safe", pure=True).compose(text))):
+        excess = _excess(YAML(typ="safe", pure=True).compose(text))
+        if not excess:
             return YAML(typ="safe", pure=True).load(text)
     except RecursionError:
         excess = f"is nested more than {MAX_DEPTH} deep"
@@ -31,7 +32,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def _excess(root: Node | None) -> str:
     """Walks the document as if its aliases were written out, until it passes a limit."""
-    pending, characters = [(root, 0)] if root else [], 0
+    pending = [(root, 0)] if root else []
+    characters = 0
     while pending:
         node, depth = pending.pop()
         characters += 1 + len(node.value)
@@ -47,7 +49,8 @@ def _excess(root: Node | None) -> str:
 
 
 def _describe(error: Exception) -> str:
-    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
+    mark = getattr(error, "problem_mark", None)
+    problem = getattr(error, "problem", None) or str(error)
     line = f" at line {mark.line + 1}" if mark else ""
     advice = ' Quote a glob that starts with *, as in "*/scale".' if "alias" in problem else ""
     first_line, _, _ = problem.partition("\n")

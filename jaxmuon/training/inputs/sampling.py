@@ -76,7 +76,8 @@ class Sampler(NamedTuple):
 
     def describe_too_long(self, source: TokenizedSource) -> str:
         """A warning, if any chat is."""
-        chats, count = source.tokens, self.count_too_long(source)
+        chats = source.tokens
+        count = self.count_too_long(source)
         if not (isinstance(chats, Chats) and count):
             return ""
         return (
@@ -86,7 +87,9 @@ class Sampler(NamedTuple):
         )
 
     def _cut(self, source: TokenizedSource, starts: Counts | int, stops: Counts, *, has_rest: bool) -> Source:
-        tokens, weight, data = source.tokens, source.found.weight, self.data
+        tokens = source.tokens
+        weight = source.found.weight
+        data = self.data
         if isinstance(tokens, Chats):
             return ChatSource(tokens, stops, data.seq_len, self.packing, weight)
         return TextSource(Excerpt(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
@@ -110,7 +113,8 @@ class Sampler(NamedTuple):
         return Catalog(source.tokens.catalog.hashes, lengths)
 
     def _check_length(self, source: TokenizedSource, samples: int) -> None:
-        length, seq_len = source.tokens.catalog.tokens, self.data.seq_len
+        length = source.tokens.catalog.tokens
+        seq_len = self.data.seq_len
         if samples and length <= samples * seq_len:
             need = "one sample to train on and one to hold out need" if samples > 1 else "one sample needs"
             shorter = f", or set data.seq_len to {(length - 1) // samples}" if length > 2 * samples else ""
@@ -120,14 +124,17 @@ class Sampler(NamedTuple):
             )
 
     def _check_dropped(self, source: TokenizedSource, chats: Chats, lengths: Counts) -> None:
-        found, allowed, dropped = source.found, self.data.max_dropped_fraction, chats.dropped_fraction(lengths)
+        found = source.found
+        allowed = self.data.max_dropped_fraction
+        dropped = chats.dropped_fraction(lengths)
         if dropped == 1:
             raise ValueError(
                 f"{found.key}: no chat of {found.name} has a turn that fits in data.seq_len = {self.data.seq_len}. "
                 f"Set it to {chats.seq_len_for(0)}, which holds the longest."
             )
         if dropped > allowed and not found.is_resumed:
-            whole, nearly = chats.seq_len_for(0), chats.seq_len_for(allowed)
+            whole = chats.seq_len_for(0)
+            nearly = chats.seq_len_for(allowed)
             shorter = f" ({nearly} holds all but {allowed:.2%})" if nearly < whole else ""
             raise ValueError(
                 f"{found.key}: {dropped:.1%} of the assistant's tokens in {found.name} are in turns that end beyond "

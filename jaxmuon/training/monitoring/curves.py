@@ -31,9 +31,11 @@ def read_curves(folder: Path, axis: Axis = "step") -> dict[str, Curve]:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """A last line that a live or killed run has only half written is left out."""
-    if not (path := folder / "metrics.jsonl").is_file():
+    path = folder / "metrics.jsonl"
+    if not path.is_file():
         raise ValueError(f"{folder} has no metrics.jsonl. Name a run's output_dir.")
-    steps, lines = [], path.read_bytes().split(b"\n")
+    steps = []
+    lines = path.read_bytes().split(b"\n")
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():

@@ -33,7 +33,8 @@ def plot_runs(folders: Sequence[Path], out: Path, metrics: Sequence[str] = (), a
     """The suffix of `out` chooses the format."""
     figure = draw_runs(folders, metrics, axis)
     out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(picture := io.BytesIO(), format=out.suffix[1:] or "png")
+    picture = io.BytesIO()
+    figure.savefig(picture, format=out.suffix[1:] or "png")
     with writing(out):
         out.write_bytes(picture.getvalue())
 
@@ -43,7 +44,8 @@ def draw_runs(folders: Sequence[Path], metrics: Sequence[str] = (), axis: Axis =
     runs = {str(folder): read_curves(folder, axis) for folder in folders}
     names = _panels(metrics, dict.fromkeys(name for curves in runs.values() for name in curves))
     label, unit = _label_and_unit(axis, max(curves["step"][-1, 0] for curves in runs.values()))
-    rows, columns = math.ceil(len(names) / 2), min(len(names), 2)
+    rows = math.ceil(len(names) / 2)
+    columns = min(len(names), 2)
     figure = Figure((10, max(0.5 + 3 * rows, 5)), layout="constrained", dpi=120)
     for n, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, n, sharex=figure.axes[0] if figure.axes else None)
@@ -92,7 +94,8 @@ def _show_tails(axes: Axes, curves: Collection[Curve]) -> None:
     tails = [y[x >= x[0] + _HEAD * (x[-1] - x[0])] for x, y in finite if len(x)]
     if not any(len(tail) > 1 for tail in tails):
         return
-    values, top = np.concatenate([y for _, y in finite]), np.concatenate(tails).max()
+    values = np.concatenate([y for _, y in finite])
+    top = np.concatenate(tails).max()
     height = top - values.min()
     if 0 < height < values.max() - top:
         axes.set_ylim(values.min() - 0.05 * height, top + 0.1 * height)

@@ -26,7 +26,8 @@ _FLOPS_PER_BYTE = 300  # What an accelerator can compute in the time that it rea
 _UNROLLING_SECONDS, _UNROLLING_SECONDS_WITH_EXPERTS = 1.5, 16  # To compile a layer for a GPU, on one core.
 _RECOMPUTED = {"full": 4 / 3, "partial": 1.27, "selective": 1.03, "none": 1}
 # The share of FSDP's traffic that even ample computation does not hide. It cannot overlap a layer's own collectives.
-_FSDP_EXPOSED, _FSDP_EXPOSED_AMONG_OTHERS = 0.15, 0.7
+_FSDP_EXPOSED = 0.15
+_FSDP_EXPOSED_AMONG_OTHERS = 0.7
 
 
 class _Parameters(NamedTuple):
@@ -65,8 +66,10 @@ class CostModel:
     """
 
     def __init__(self, traced: TrainStep) -> None:
-        self._model, self._layers = traced.model, traced.profile.layers
-        self._traced, self._seq_len = traced.layout, traced.spec.batch.seq_len
+        self._model = traced.model
+        self._layers = traced.profile.layers
+        self._traced = traced.layout
+        self._seq_len = traced.spec.batch.seq_len
         self._traced_sequences = traced.spec.batch.size * self._traced.microbatch_share
         self._itemsize = jnp.dtype(traced.spec.dtype).itemsize
         self._flops_per_token = traced.model.flops_per_token
@@ -77,7 +80,8 @@ class CostModel:
         self._blocks = traced.spec.model.block_count(traced.spec.loss)
         self._routings = collections.Counter((router.kernel.shape[0], router.chosen) for router in traced.model.routers)
         self._sent_on_tensor_axis = sum(layer.traffic.get(("tensor",), 0) for layer in self._layers)
-        self._stages, self._counts = functools.cache(self._cut), functools.cache(self._count)
+        self._stages = functools.cache(self._cut)
+        self._counts = functools.cache(self._count)
 
     def memory(self, layout: Layout, batch_size: int) -> float:
         """Rougher than `estimate_peak`, which needs a trace of the layout itself."""
@@ -94,7 +98,8 @@ class CostModel:
         """The bytes that a device sends in a step along each axis of the mesh, without the optimizer's."""
         whole, shard, replicated, _ = self._parameters(layout)
         gathers, reductions = (2 * layout.microbatches, layout.microbatches) if layout.fsdp else (1, 1)
-        traced, scale = self._traced, self._activation_scale(layout, batch_size) * layout.microbatches
+        traced = self._traced
+        scale = self._activation_scale(layout, batch_size) * layout.microbatches
         between_chunks = statistics.median_high(layer.input for layer in self._layers)
         # Each device of a tensor group sends its share of the activations to every other.
         peers = (layout.tensor - 1) / max(traced.tensor - 1, 1)
@@ -148,7 +153,8 @@ class CostModel:
 
     def _slowdown_by_bubble(self, layout: Layout) -> float:
         """Microbatches enter in groups of one for each stage."""
-        stages, chunks = layout.stage, layout.stage * layout.chunks_per_stage
+        stages = layout.stage
+        chunks = layout.stage * layout.chunks_per_stage
         group, member = divmod(layout.microbatches - 1, stages)
         ticks = group * chunks + member + chunks
         return ticks * self._stages(stages, chunks).tick_share * stages / layout.microbatches
@@ -156,7 +162,8 @@ class CostModel:
     def _saved_on_first_stage(self, layout: Layout) -> float:
         """In 1F1B, a chunk's activations wait until the microbatch has been to the last chunk and back."""
         chunks = layout.stage * layout.chunks_per_stage
-        saved_in_chunk, total = self._stages(layout.stage, chunks).saved_in_chunk, 0.0
+        saved_in_chunk = self._stages(layout.stage, chunks).saved_in_chunk
+        total = 0.0
         for chunk in range(0, chunks, layout.stage):
             ticks = 2 * (chunks - 1 - chunk) + 1
             total += saved_in_chunk[chunk] * min(math.ceil(ticks / layout.chunks_per_stage), layout.microbatches)
@@ -177,7 +184,8 @@ class CostModel:
             parts, replicas = (layout.expert, layout.expert_replicas) if is_routed else (layout.tensor, layout.data)
             axes = itertools.zip_longest(variable.shape, declared.sharding)
             shape = [size // parts if mesh_axes else size for size, mesh_axes in axes]
-            count, divides = slots * math.prod(shape), any(size % replicas == 0 for size in shape)
+            count = slots * math.prod(shape)
+            divides = any(size % replicas == 0 for size in shape)
             whole += count
             shard += count / replicas if divides else count
             replicated += 0 if divides or replicas == 1 else count
@@ -199,7 +207,8 @@ class CostModel:
     @functools.cached_property
     def _stacks(self) -> list[tuple[Any, list[str]]]:
         """One variable of each stack, and the layers that hold its members."""
-        places, stacks = self._model.pipe.places, {}
+        places = self._model.pipe.places
+        stacks = {}
         for path, layer in self._model.owners.items():
             _, layers = stacks.setdefault(places[path].stack, (self._model.variables[path], []))
             layers.append(layer)
@@ -214,7 +223,8 @@ def _link_rates(layout: Layout, target: Target, routed_share: float) -> dict[str
         """A ring leaves a host through the network links of all its members there."""
         return link if size * stride <= host else min(link, network * max(host // stride, 1))
 
-    dense, routed = ring(layout.data, layout.tensor), ring(layout.expert_replicas, layout.expert)
+    dense = ring(layout.data, layout.tensor)
+    routed = ring(layout.expert_replicas, layout.expert)
     return {
         "stage": link if layout.stage * layout.data * layout.tensor <= host else network,
         "data": 1 / ((1 - routed_share) / dense + routed_share / routed),

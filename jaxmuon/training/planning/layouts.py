@@ -72,7 +72,8 @@ class LayoutSearch:
             is_slow_to_start = self._costs[layout.recompute].unrolling_seconds(layout) > _LONGEST_COMPILATION_SECONDS
             return is_slow_to_start, seconds[layout], rough[layout]
 
-        remaining, proposals = sorted(seconds, key=rank), []
+        remaining = sorted(seconds, key=rank)
+        proposals = []
         for _ in range(_MOST_TRACES):
             if not remaining or len(proposals) == count:
                 break
@@ -84,7 +85,8 @@ class LayoutSearch:
                 )
                 remaining = [other for other in remaining if other.shape != layout.shape]
             else:  # The rough figure misses at least as much of a layout whose microbatches are as large.
-                missed, share = peak - rough[layout], layout.microbatch_share
+                missed = peak - rough[layout]
+                share = layout.microbatch_share
                 remaining = [x for x in remaining if x.microbatch_share < share or rough[x] + missed <= self._room]
         return proposals
 

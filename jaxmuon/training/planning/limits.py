@@ -34,7 +34,8 @@ class Limit(NamedTuple):
 def target_limit(target: Target) -> Limit:
     """What a run would take of such a device, in this environment."""
     if target.architecture == "tpu":
-        return Limit(size := int(_TPU_FRACTION * target.memory_bytes), size)
+        size = int(_TPU_FRACTION * target.memory_bytes)
+        return Limit(size, size)
     fraction = _gpu_fraction(otherwise=GPU_FRACTION)
     return Limit(int(fraction * target.memory_bytes), int(_LARGEST_GPU_FRACTION * target.memory_bytes))
 
@@ -43,8 +44,10 @@ def device_limit(devices: list[Any]) -> Limit | None:
     """That of each of this process's devices, if it can be known. Simulated devices share the host's memory."""
     device = devices[0]
     if device.platform == "cpu":
-        return Limit(size := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(devices), size)
-    if size := (device.memory_stats() or {}).get("bytes_limit"):
+        size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(devices)
+        return Limit(size, size)
+    size = (device.memory_stats() or {}).get("bytes_limit")
+    if size:
         if device.platform != "gpu":
             return Limit(size, size)
         fraction = _gpu_fraction(otherwise=_JAX_GPU_FRACTION)  # A run sets a variable, unless JAX started before it.
@@ -57,14 +60,18 @@ def device_limit(devices: list[Any]) -> Limit | None:
 def check_fits(train_step: TrainStep) -> None:
     """Refuses a run that is certain not to fit, and warns of one that probably will not."""
     devices = train_step.mesh.local_devices
-    if train_step.layout.fsdp and (advice := sharding_advice(train_step)):
+    advice = train_step.layout.fsdp and sharding_advice(train_step)
+    if advice:
         log.warning(f"FSDP     {advice}")
-    if (limit := device_limit(devices)) is None:
+    limit = device_limit(devices)
+    if limit is None:
         return
-    sizes, is_cpu = bytes_per_device(train_step), devices[0].platform == "cpu"
+    sizes = bytes_per_device(train_step)
+    is_cpu = devices[0].platform == "cpu"
     if is_cpu and sizes["total"] <= limit.bytes:  # The estimate is of an accelerator's compiler.
         return
-    if (peak := estimate_peak(train_step)) <= limit.bytes:
+    peak = estimate_peak(train_step)
+    if peak <= limit.bytes:
         return
     if is_cpu:
         room = f"the {len(devices)} here share this machine's {describe_bytes(len(devices) * limit.bytes)}"
@@ -83,7 +90,8 @@ def check_fits(train_step: TrainStep) -> None:
 
 def _layout_that_fits(train_step: TrainStep, limit: Limit) -> str:
     """On the run's devices, or else on the fewest more."""
-    device, count = train_step.mesh.local_devices[0], train_step.mesh.size
+    device = train_step.mesh.local_devices[0]
+    count = train_step.mesh.size
     # The speeds of a device that is not known only rank the layouts, so any will do.
     target = target_of(device) or TARGETS["h100"]._replace(architecture=train_step.kernels.architecture or "other")
     search = LayoutSearch(
@@ -91,7 +99,8 @@ def _layout_that_fits(train_step: TrainStep, limit: Limit) -> str:
     )
     for doublings in range(1 if device.platform == "cpu" else _MOST_DOUBLINGS):
         devices = count * 2**doublings
-        if proposals := search.best(devices, 1):
+        proposals = search.best(devices, 1)
+        if proposals:
             ((*_, overrides, peak, _),) = proposals
             subject = f"No layout fits these devices, but on {devices} this" if doublings else "This layout"
             return f"{subject} would fit, at {describe_bytes(peak)}: {' '.join(overrides)}"
@@ -100,7 +109,8 @@ def _layout_that_fits(train_step: TrainStep, limit: Limit) -> str:
 
 def _gpu_fraction(otherwise: float) -> float:
     for name in FRACTION_VARIABLES:
-        if text := os.environ.get(name):
+        text = os.environ.get(name)
+        if text:
             try:
                 fraction = float(text)
             except ValueError:

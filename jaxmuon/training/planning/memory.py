@@ -17,7 +17,8 @@ _MUON_BATCHES_HELD = 3  # A batch as it arrives, its iterate and the products, a
 
 def bytes_per_device(train_step: TrainStep, held: Any = None) -> dict[str, int]:
     """What a device holds throughout a step. `held` is as `Pipeline.working_bytes` gives it."""
-    state, held = train_step.abstract_state, held or train_step.dry_run.working_bytes
+    state = train_step.abstract_state
+    held = held or train_step.dry_run.working_bytes
     copied = [
         stack
         for stack, weights in state.params.items()
@@ -43,7 +44,8 @@ def estimate_peak(train_step: TrainStep) -> int:
 def compiled_bytes(step: jax.stages.Compiled) -> dict[str, int]:
     """The compiler's account of one device's memory in the whole step, optimizer included."""
     memory: Any = step.memory_analysis()
-    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    arguments = memory.argument_size_in_bytes
+    temporaries = memory.temp_size_in_bytes
     return {
         "arguments": arguments,
         "temporaries": temporaries,
@@ -53,7 +55,8 @@ def compiled_bytes(step: jax.stages.Compiled) -> dict[str, int]:
 
 def sharding_advice(train_step: TrainStep) -> str:
     """A sentence, if much of a device's weights are whole because no axis of theirs divides among the replicas."""
-    params, layout = train_step.abstract_state.params.values(), train_step.layout
+    params = train_step.abstract_state.params.values()
+    layout = train_step.layout
     whole = [stack for stack in params if "data" not in jax.tree.leaves([*stack.sharding.spec])]
     share = _shard_bytes(whole) / _shard_bytes([*params])
     if train_step.mesh.shape["data"] == 1 or share < _NOTABLE_SHARE:
@@ -86,7 +89,8 @@ def _scheduled_peak(train_step: TrainStep, sizes: dict[str, int]) -> int:
 
 def _unrolled_peak(train_step: TrainStep, sizes: dict[str, int]) -> int:
     """Straight-line code frees a layer's activations after its backward pass."""
-    layers, is_fsdp = train_step.profile.layers, _is_fsdp(train_step)
+    layers = train_step.profile.layers
+    is_fsdp = _is_fsdp(train_step)
     is_one_pass = train_step.layout.microbatches == 1
     saved = itertools.accumulate(layer.input + layer.residuals for layer in layers)
     peaks = [activations + layer.working for activations, layer in zip(saved, layers, strict=True)]
@@ -105,7 +109,8 @@ def _optimizer_peak(train_step: TrainStep) -> int:
     """The gradients, and for Muon also the directions and a batch of whole matrices. AdamW works in place."""
     state = train_step.abstract_state
     gradients = _shard_bytes([x for stack, x in state.params.items() if stack not in train_step.frozen_stacks])
-    if not (shapes := muon_shapes(train_step.spec.optimizer, train_step.model)):
+    shapes = muon_shapes(train_step.spec.optimizer, train_step.model)
+    if not shapes:
         return gradients
     largest_matrix = 4 * max(map(math.prod, shapes))
     return 2 * gradients + _MUON_BATCHES_HELD * max(min(gradients, GPU_BATCH_BYTES), largest_matrix)

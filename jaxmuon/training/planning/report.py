@@ -25,7 +25,8 @@ def describe_plan(plan: dict[str, Any]) -> str:
 
 
 def _overview(plan: dict[str, Any]) -> list[str]:
-    steps, flops = plan["steps"], plan["flops_per_step"]
+    steps = plan["steps"]
+    flops = plan["flops_per_step"]
     each = f"of {plan['tokens_per_step']:,} tokens and {flops:.2e} FLOPs"
     work = f"{steps:,} steps {each}: {steps * flops:.2e}" if steps else f"steps {each}, as many as the epochs take"
     lines = [
@@ -34,11 +35,13 @@ def _overview(plan: dict[str, Any]) -> list[str]:
         f"Idle        {plan['idle_fraction']:.1%} at {plan['microbatches']} microbatches, with free communication",
         f"Work        {work}",
     ]
-    if sent := [f"{describe_bytes(size)} on mesh.{axis}" for axis, size in plan["traffic_bytes"].items() if size]:
+    sent = [f"{describe_bytes(size)} on mesh.{axis}" for axis, size in plan["traffic_bytes"].items() if size]
+    if sent:
         lines.append(f"Traffic     {', '.join(sent)}, from each device in a step")
     lines.append(f"Checkpoint  {describe_bytes(plan['checkpoint_bytes'])}")
     if "target" in plan:
-        step, run = _duration(plan["step_seconds"]), f"{_duration(plan['run_seconds'])}, or " if steps else ""
+        step = _duration(plan["step_seconds"])
+        run = f"{_duration(plan['run_seconds'])}, or " if steps else ""
         lines.append(f"Time        {run}{step} a step, if the MFU is {plan['assumed_mfu']:.0%}")
         lines.append(f"Kernels     {', '.join(plan['kernels']) or 'none'}, on {plan['target']}")
     return lines
@@ -52,7 +55,8 @@ def _memory(plan: dict[str, Any]) -> list[str]:
 
 
 def _compiled(plan: dict[str, Any]) -> list[str]:
-    if not (compiled := plan.get("compiled")):
+    compiled = plan.get("compiled")
+    if not compiled:
         return []
     return [
         f"As compiled for {plan.get('target', compiled['platform'])}",

@@ -178,21 +178,29 @@ class PipelinedModel:
             policy=_POLICIES[layout.recompute],
             max_stats=MAX_STATS if self.sows_logits else (),
             batch_axes=BATCH_AXES,
-            specs={path: spec for path, x in self.variables.items() if len(spec := declaration_of(x).sharding)},
+            specs={
+                path: declaration_of(x).sharding
+                for path, x in self.variables.items()
+                if len(declaration_of(x).sharding)
+            },
             layer_axes=self._axes.tensor,
             shard_weights="layer" if layout.fsdp else True,
             in_place=[path for path, x in self.variables.items() if declaration_of(x).in_place],
         )
 
     def _check_variables(self) -> None:
-        places, name = self.pipe.places, self._family.model_type
-        if missing := self.variables.keys() - places.keys():
-            instead = f", which have {min(others)} instead" if (others := places.keys() - self.variables.keys()) else ""
+        places = self.pipe.places
+        name = self._family.model_type
+        missing = self.variables.keys() - places.keys()
+        if missing:
+            others = places.keys() - self.variables.keys()
+            instead = f", which have {min(others)} instead" if others else ""
             raise ValueError(
                 f"{min(missing)} of {name} is not among its pipeline_layers{instead}. Each module must be in one, and "
                 "the first to use it must be named by its path in the model. Keep a tied one under a single attribute."
             )
-        if strays := places.keys() - self.variables.keys():
+        strays = places.keys() - self.variables.keys()
+        if strays:
             raise ValueError(f"The pipeline_layers of {name} have {min(strays)}, which build did not put in the model.")
         for path, variable in self.variables.items():
             if not isinstance(variable, nnx.Variable):

@@ -27,10 +27,12 @@ class Norms:
     """
 
     def __init__(self, settings: OptimizerConfig, model: PipelinedModel) -> None:
-        held, rules = held_weights(settings, model), rule_names(settings, model)
+        held = held_weights(settings, model)
+        rules = rule_names(settings, model)
         owners = {path: model.owners[path] for path in rules}
         moving = {path: rule for path, rule in rules.items() if path not in held}
-        self._by_layer, self._by_rule = _Groups(model, owners), _Groups(model, moving)
+        self._by_layer = _Groups(model, owners)
+        self._by_rule = _Groups(model, moving)
         self.layers = self._by_layer.names
 
     def measure(self, params: Stacks, grads: Stacks, updates: Stacks) -> dict[str, Float[Array, "..."]]:
@@ -38,7 +40,8 @@ class Norms:
             "grad_norm/by_layer": jnp.sqrt(self._by_layer.sums_of_squares(grads)),
             "weight_norm/by_layer": jnp.sqrt(self._by_layer.sums_of_squares(params)),
         }
-        if rules := self._by_rule.names:  # Every weight may be at a ratio of 0.
+        rules = self._by_rule.names
+        if rules:  # Every weight may be at a ratio of 0.
             rms = jnp.sqrt(self._by_rule.sums_of_squares(updates) / self._by_rule.sizes)
             metrics |= {f"update_rms/{rule}": value for rule, value in zip(rules, rms, strict=True)}
         return metrics
@@ -57,7 +60,8 @@ class _Groups:
         in_order = sorted(groups, key=lambda path: position[model.owners[path]])
         self.names = list(dict.fromkeys(groups[path] for path in in_order))
         self.sizes = np.zeros(len(self.names))
-        numbers, (stacks, _) = {name: n for n, name in enumerate(self.names)}, model.pipe.abstract_stacks()
+        numbers = {name: n for n, name in enumerate(self.names)}
+        (stacks, _) = model.pipe.abstract_stacks()
         # For each stack, its weights' groups as `[stage, slot]`, or for a tied weight as a scalar. -1 is none.
         self._numbers: dict[str, np.ndarray] = {}
         for stack, members in members_of({path: model.pipe.places[path] for path in groups}).items():

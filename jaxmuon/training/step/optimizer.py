@@ -76,7 +76,8 @@ def frozen_slots(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, 
 
 def held_weights(settings: OptimizerConfig, model: PipelinedModel) -> set[str]:
     """Those that must keep their bits: frozen, or at a ratio of 0."""
-    trained, ratios = leaves_by_path(trained_mask(settings, model)), leaves_by_path(lr_ratios(settings, model))
+    trained = leaves_by_path(trained_mask(settings, model))
+    ratios = leaves_by_path(lr_ratios(settings, model))
     return {path for path, ratio in ratios.items() if not (ratio and trained[path])}
 
 

@@ -28,7 +28,8 @@ def trained_mask(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
 
 
 def lr_ratios(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
-    ratios, depths = _by_globs("lr_ratio", settings, model, default=1.0), model.depths()
+    ratios = _by_globs("lr_ratio", settings, model, default=1.0)
+    depths = model.depths()
     return map_with_path(lambda path, _: ratios[path] * settings.layer_decay ** depths[path], model.abstract_params)
 
 
@@ -43,7 +44,8 @@ def weight_decays(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
 
 def update_rules(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
     plain = model.abstract_params
-    names, on_sphere = _by_globs("rules", settings, model, None), _by_globs("hyperball", settings, model, False)
+    names = _by_globs("rules", settings, model, None)
+    on_sphere = _by_globs("hyperball", settings, model, False)
 
     def declared(path: str, _: Any) -> Any:
         is_adamw = (names[path] or settings.name) == "adamw"

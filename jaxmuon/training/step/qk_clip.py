@@ -39,7 +39,9 @@ class QkClip:
     def __init__(
         self, limit: float, layers: Mapping[str, PipelineLayer], places: Mapping[str, Place], held: Collection[str]
     ) -> None:
-        self._limit, self._places, self._held = limit, places, held
+        self._limit = limit
+        self._places = places
+        self._held = held
         # Multi-token prediction uses one module at several depths. Its weights have the path of the first use.
         self._uses: dict[ClippableAttention, list[str]] = collections.defaultdict(list)
         for name, layer in layers.items():
@@ -54,7 +56,8 @@ class QkClip:
         for module, uses in self._uses.items():
             gamma = self._limit / jnp.maximum(_largest_logits(uses, stats), self._limit)
             for name, factors in module.clip_factors(gamma).items():
-                if (path := f"{uses[0]}/{name}") not in self._held:
+                path = f"{uses[0]}/{name}"
+                if path not in self._held:
                     place = self._places[path]
                     by_stack[place.stack][place] = factors
         return params | {stack: _scale_columns(params[stack], factors) for stack, factors in by_stack.items()}

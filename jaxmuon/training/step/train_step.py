@@ -219,9 +219,11 @@ class TrainStep:
 
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
         """The sum of each batch's next-token loss times its share."""
-        total, running = 0.0, (0.0, 0.0)
+        total = 0.0
+        running = (0.0, 0.0)
         for rows, share, _ in batches:  # The devices start on a batch before the host waits for the one before.
-            finished, running = running, (share, self.evaluate(state, self.shard_batch(rows)))
+            finished = running
+            running = (share, self.evaluate(state, self.shard_batch(rows)))
             total += finished[0] * float(finished[1])
         return total + running[0] * float(running[1])
 
@@ -280,7 +282,8 @@ class TrainStep:
     def _model_metrics(self, loss: Float[Array, ""], stats: Mapping[str, PyTree]) -> Metrics:
         with model_code():
             metrics = self.spec.model.metrics(stats, self._microbatches)
-        if taken := metrics.keys() & (_STEP_METRICS | _RUN_METRICS):
+        taken = metrics.keys() & (_STEP_METRICS | _RUN_METRICS)
+        if taken:
             raise ValueError(f"The model sows or logs {min(taken)}, as the trainer does. Give it another name.")
         return {"lm_loss": loss} | metrics
 

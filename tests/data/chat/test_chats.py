@@ -270,6 +270,11 @@ def test_the_end_of_a_turn(tokenizer_with, source, expected):
         (PLAIN, [user("a"), assistant("b", weight=1, training=False)], "masks that disagree"),
         (PLAIN, [user("a"), assistant("b", train_detail=[{}])], r"'train_detail'.*ignored_fields=\[train_detail\]"),
         (PLAIN, {"messages": TWO_TURNS, "label": False}, "'label', which looks as if it changes what is trained"),
+        (PLAIN, [user("a"), assistant("b", lossMask=0)], "'lossMask', which looks as if"),
+        (PLAIN, [user("a"), assistant("b", exclude=True)], "'exclude', which looks as if"),
+        (PLAIN, {"instruction": "a", "context": "b", "output": "c"}, "'context', which would be left out"),
+        (PLAIN, {"messages": TWO_TURNS, "chat_template_kwargs": {"unread": 1}}, "unread"),
+        (PLAIN, {"messages": TWO_TURNS[:3], "output": "d"}, "has its last reply in 'output'"),
         (PLAIN, {"messages": TWO_TURNS[:3], "chosen": "d"}, "has its last reply in 'chosen'"),
         (PLAIN, {"messages": [{"role": "system", "content": "a"}], "system": "b"}, "and another in its first message"),
         (PLAIN, {"messages": TWO_TURNS, "chat_template_kwargs": {"messages": []}}, "must be an object without"),
@@ -336,6 +341,12 @@ def test_a_chat_as_people_store_it(tokenizer_with, open_records, tmp_path, recor
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
     from_table = open_chats({tmp_path / "a.parquet": "parquet"}, tokenizer, tmp_path)
     assert open_records(tokenizer, record).digest == from_table.digest == open_records(tokenizer, plain).digest
+
+
+def test_a_prompt_is_not_trained_though_weights_are_ignored(tokenizer_with, open_records):
+    tokenizer = tokenizer_with(PLAIN)
+    record = {"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}
+    assert open_records(tokenizer, record, ignored_fields=["weight"]).digest == open_records(tokenizer, record).digest
 
 
 def test_a_records_arguments_win_over_the_runs_and_ignored_fields_are_not_read(tokenizer_with, open_records):

@@ -57,6 +57,7 @@ def prepared(path, tokenizer="bytes", *options):
         ("excel.csv", f"\ufeffsep=;\n{CSV},\n".replace(",", ";").replace("\n", "\r\n").encode(), TEXTS),
         ("typed.csv", f"\n{CSV}\n{CSV}".replace(",", ", ").encode(), TEXTS * 2),
         ("quoted.tsv", CSV.replace(",", "\t").encode(), TEXTS),
+        ("letter.csv", b'id,text\n1,"Dear Ann\nThanks, Bob"\n', ["Dear Ann\nThanks, Bob"]),
         ("one column.csv", b'text\n a;b\n"c, ""d"""\n', [" a;b", 'c, "d"']),
         ("long cell.tsv.zst", zstd(f"a,b\ttext\n1\t{'x,' * 70_000}"), ["x," * 70_000]),
         ("stream.arrow", table_file(pyarrow.ipc.new_stream, TEXTS), TEXTS),
@@ -70,14 +71,10 @@ def test_a_file_gives_the_clean_text(tmp_path, name, content, expected):
     assert [bytes(ids).decode() for ids in prepared(tmp_path / name)] == expected
 
 
-@pytest.mark.parametrize("block", [1, 7])
-def test_an_array_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(records, "_ARRAY_BLOCK", block)
-    monkeypatch.setattr(records, "MAX_RECORD", 150)
+def test_an_array_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ARRAY", len(ARRAY) - 1)
     (path := tmp_path / "a.json").write_text(ARRAY)
-    assert [bytes(ids).decode() for ids in prepared(path)] == TEXTS
-    path.write_text(ARRAY.replace("lines", "x" * 150))
-    with pytest.raises(SystemExit, match="line 11, record 2 is not one whole JSON object within the limit of 150"):
+    with pytest.raises(SystemExit, match="Save it as JSON Lines"):
         prepared(path)
 
 
@@ -118,14 +115,14 @@ def test_the_text_key_is_never_ignored(tmp_path):
         ("a.jsonl", b'{"text": 3}', "line 1: 'text' must be text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1 has half of a character"),
         ("a.jsonl", b'{"a":' * 100_000, "line 1 is not one whole JSON object, as in JSON Lines: it is nested too"),
-        ("a.json", b'[{"text": "a"},\n"b"]', "line 2, record 2 is not a JSON object"),
-        ("a.json", b'[{"text": "a"}', "cut short"),
-        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2 has more after the end"),
+        ("a.json", b'[{"text": "a"},\n"b"]', "record 2 is not a JSON object"),
+        ("a.json", b'[{"text": "a"}', "is not one whole JSON array"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2 is not one whole JSON array"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.csv", b"id;body\n1;a", r"line 1 has no 'text', but \['id', 'body'\]"),
         ("a.csv", b'text\n"a\nb"\nc, d', "line 4 has 2 cells, but the header has 1"),
         ("a.csv", b'text\n"a\nb\n', "line 2 starts a row that cannot be read"),
-        ("a.tsv", b'id\ttext\n1\t"a\n2\tb\n\n3\tc"\n', "line 2 opens a double quote that closes 3 lines later"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\n\n3\tc"\n', "line 2 opens a double quote that closes 3 lines later"),
         ("a.tsv", b'text\n"a\nb"\n', "line 2 opens a double quote"),
         ("a.jsonl.zst", zstd(LINES)[:-3], "a.jsonl.zst is damaged or cut short"),
         ("a.jsonl.xz", b"text", "a.jsonl.xz is compressed or archived in a way that is not read"),

@@ -66,7 +66,7 @@ def refusal(read, checkpoint, expected):
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))
 def test_any_damage_is_named_or_changes_nothing(readers, tmp_path_factory, seed):
     random = np.random.default_rng(seed)

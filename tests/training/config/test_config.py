@@ -80,7 +80,7 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("lr optimizer.lr optimizer.learning-rate learnign_rate optimizer.lerning_rat", "optimizer.learning_rate"),
         ("max_steps step", "steps"),
         ("num_epochs", "epochs"),
-        ("batch_size data.batch_size batch.szie", "batch.size"),
+        ("batch_size data.batch_size batch.sizes", "batch.size"),
         ("grad_clip optimizer.max_grad_norm", "optimizer.clip_norm"),
         ("resume_from checkpoint.init_from", "init_from"),
         ("scheduler schedule", "optimizer.schedule"),

@@ -100,6 +100,25 @@ def test_a_branch_of_version_2_goes_on_and_knows_what_its_parent_trained_on():
         Phase(*settings, "data.path=a.jsonl", "eval.data.b=b.jsonl", name="other", parent=parent)
 
 
+def test_a_parent_of_version_2_is_known_by_its_cache_once_its_files_have_changed():
+    settings, manifest = stored_run("text")
+    dataset(stored_config(manifest.config), RunFolder("run"), manifest)
+    Path("b.jsonl").rename("moved.jsonl")
+    parent = as_parent(RunFolder("run"), manifest, 3)
+    with pytest.raises(ValueError, match="an earlier one trains on"):
+        Phase(*settings, "data.path=a.jsonl", "eval.data.b=moved.jsonl", name="branch", parent=parent)
+
+
+def test_the_damaged_cache_of_a_run_of_version_2_is_made_again():
+    _, manifest = stored_run("text")
+    dataset(stored_config(manifest.config), RunFolder("run"), manifest)
+    for tokens in Path("run/cache/tokens").glob("*.bin"):
+        tokens.with_suffix(".jaxmuon").unlink()  # That version had none.
+        tokens.write_bytes(bytes(4) + tokens.read_bytes()[4:])
+    data = dataset(stored_config(manifest.config), RunFolder("run"), manifest)
+    assert batches_digest(data) == STORED["text"]["batches"]
+
+
 def test_a_stored_run_scores_no_copy_of_what_it_trains_on():
     write_records("twice.jsonl", [{"text": text} for text in ["one two ", "three 4 ", "five six", "one two "]])
     config = config_with("data.path=twice.jsonl", "data.seq_len=4", "data.held_out=0.5")

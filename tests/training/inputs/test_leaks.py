@@ -101,6 +101,24 @@ def test_a_chat_is_known_in_another_format_and_under_another_template():
     assert sorted(inputs(data, data.held_out)) == [50, 51]
 
 
+def test_a_chat_is_known_with_a_system_prompt_and_a_turn_after_its_last_reply():
+    write_records("chats.jsonl", chats(range(20)))
+    thanks = {"role": "user", "content": "Thanks."}
+    write_records("more.jsonl", [{"system": "Hi.", "messages": [*x["messages"], thanks]} for x in chats(range(20))])
+    with pytest.raises(ValueError, match="is in documents that"):
+        Phase("data.path=chats.jsonl", "eval.data.x=more.jsonl", *CHAT)
+
+
+def test_another_end_token_does_not_hide_documents():
+    shutil.copytree("tokenizer", "other")
+    Path("other/tokenizer_config.json").write_text('{"eos_token": "a"}')
+    main(["prepare", "a.jsonl", "--tokenizer", "tokenizer", "--out", "pair"])
+    with pytest.raises(ValueError, match="was prepared with the tokenizer"):
+        Phase("data.path=pair", "data.tokenizer=other", "eval.data.x=a.jsonl")
+    with pytest.raises(ValueError, match="marks documents otherwise"):
+        Phase("data.path=a.jsonl", "data.tokenizer=tokenizer").branch("data.path=b.jsonl", "data.tokenizer=other")
+
+
 def test_a_grandparents_documents_are_known_once_its_data_and_folder_are_gone():
     first = Phase("data.path=a.jsonl", "data.held_out=0")
     second = first.branch("data.path=b.jsonl")

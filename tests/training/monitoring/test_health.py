@@ -35,7 +35,7 @@ def test_norms_count_each_real_weight_once(mesh):
     rules = "optimizer.rules.*/mlp/*=normuon optimizer.frozen.layers/1/*=true optimizer.lr_ratio.norm/*=0"
     config = load_config("glm5-tiny", f"{mesh} {model} {rules}".split())
     staged, rng = model_of(config), np.random.default_rng(0)
-    norms, (shapes, _) = Norms(config, staged), staged.pipe.abstract_stacks()
+    norms, (shapes, _) = Norms(config.optimizer, staged), staged.pipe.abstract_stacks()
     # The padding slots have noise too.
     trees = [{stack: np.float32(rng.normal(size=x.shape)) for stack, x in shapes.items()} for _ in range(3)]
     got = jax.jit(norms.measure)(*jax.device_put(trees, [{stack: x.sharding for stack, x in shapes.items()}] * 3))

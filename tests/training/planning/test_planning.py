@@ -202,7 +202,7 @@ def test_a_run_takes_nine_tenths_of_a_gpu_unless_the_user_has_chosen():
     program = """
 import os, jax
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
-from jaxmuon.training import devices
+from jaxmuon.training.cluster import devices
 os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.5"
 devices.raise_gpu_fraction()
 assert options()["memory_fraction"] == 0.5

@@ -63,8 +63,14 @@ class Router(nnx.Module):
         chosen_groups: int = 1,
         make: WeightFactory,
     ) -> None:
-        self.experts, self.chosen, self.scoring, self.normalize, self.gain = experts, chosen, scoring, normalize, gain
-        self.groups, self.chosen_groups, self.axes = groups, chosen_groups, make.axes
+        self.experts = experts
+        self.chosen = chosen
+        self.scoring = scoring
+        self.normalize = normalize
+        self.gain = gain
+        self.groups = groups
+        self.chosen_groups = chosen_groups
+        self.axes = make.axes
         self.kernel = make.param(hidden, experts, float32=True, rule="adamw")
         if scoring == "sigmoid":
             self.bias = ExpertBias(jnp.zeros(experts, jnp.float32), **declare(initializer=ZEROS))
@@ -173,5 +179,6 @@ def update_expert_bias(
     """Raises by `rate` the bias of experts that got fewer tokens than the mean, and lowers those that got more."""
     # In integers, since float32 cannot count the 67 million choices of a full-size step.
     floor, remainder = jnp.divmod(load.sum(), len(load))
-    is_below, is_above = load < floor + (remainder > 0), load > floor
+    is_below = load < floor + (remainder > 0)
+    is_above = load > floor
     return bias + rate * (is_below.astype(bias.dtype) - is_above)

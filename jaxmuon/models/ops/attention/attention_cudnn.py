@@ -72,7 +72,8 @@ def _backward(scale: float, is_packed: bool, saved: Any, cotangents: tuple[Mixed
         return cudnn_calls.backward(queries, keys, values, mask, scale, mixed, logsumexp.swapaxes(1, 2), d_mixed)
 
     def run_packed(documents: "_Documents") -> tuple[Heads, Keys, Values]:
-        packing, statistics = documents.packing(queries, keys), documents.by_document(logsumexp)
+        packing = documents.packing(queries, keys)
+        statistics = documents.by_document(logsumexp)
         return cudnn_calls.backward(queries, keys, values, packing, scale, mixed, statistics, d_mixed)
 
     return *(_packed_if_few(run_packed, run, mask, mixed.dtype) if is_packed else run(mask)), None

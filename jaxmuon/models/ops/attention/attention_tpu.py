@@ -63,9 +63,11 @@ def _forward(
 
 
 def _backward(scale: float, block: int, residuals: tuple[Array, ...], cotangents: Results) -> tuple[Any, ...]:
-    (q, k, v, segments, out, logsumexp), (d_out, _) = residuals, cotangents
+    (q, k, v, segments, out, logsumexp) = residuals
+    (d_out, _) = cotangents
     delta = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
-    query_side, kernel = [q, d_out, logsumexp[..., None], delta[..., None]], functools.partial(_query_kernel, scale)
+    query_side = [q, d_out, logsumexp[..., None], delta[..., None]]
+    kernel = functools.partial(_query_kernel, scale)
     (dq,) = _for_each_query_block(kernel, block, query_side, k, v, segments, [(q.shape[-1], q.dtype)], [q.shape[-1]])
     dk, dv = _key_gradients(scale, block, q, d_out, logsumexp, delta, k, v, segments)
     return dq, dk, dv, None
@@ -116,7 +118,8 @@ def _forward_kernel(
     scale: float, q: Ref, k: Ref, v: Ref, q_segments: Ref, k_segments: Ref, out: Ref, logsumexp: Ref, *scratch: Ref
 ) -> None:
     mixed, largest, total = scratch
-    i, j = pl.program_id(2), pl.program_id(3)
+    i = pl.program_id(2)
+    j = pl.program_id(3)
 
     @pl.when(j == 0)
     def start() -> None:
@@ -127,7 +130,8 @@ def _forward_kernel(
     def add_keys() -> None:
         logits = _mask(scale * _times_transpose(q[...], k[...]), i - j, q_segments, k_segments, query_axis=0)
         new_largest = jnp.maximum(largest[...], logits.max(-1, keepdims=True))
-        weights, rescale = jnp.exp(logits - new_largest), jnp.exp(largest[...] - new_largest)
+        weights = jnp.exp(logits - new_largest)
+        rescale = jnp.exp(largest[...] - new_largest)
         largest[...] = new_largest
         total[...] = rescale * total[...] + weights.sum(-1, keepdims=True)
         mixed[...] = rescale * mixed[...] + _times(weights, v[...])
@@ -140,7 +144,8 @@ def _forward_kernel(
 
 def _query_kernel(scale: float, *refs: Ref) -> None:
     q, d_out, logsumexp, delta, k, v, q_segments, k_segments, dq, dq_sum = refs
-    i, j = pl.program_id(2), pl.program_id(3)
+    i = pl.program_id(2)
+    j = pl.program_id(3)
     pl.when(j == 0)(lambda: _fill(0, dq_sum))
 
     @pl.when(j <= i)
@@ -181,7 +186,9 @@ def _key_gradients(scale: float, block: int, *arrays: Array) -> Sequence[HeadsFi
 def _key_kernel(scale: float, *refs: Ref) -> None:
     """Its logits are [key, query], so that no product needs its left operand transposed."""
     q, d_out, logsumexp, delta, k, v, q_segments, k_segments, dk, dv, dk_sum, dv_sum = refs
-    j, head, i = pl.program_id(2), pl.program_id(3), pl.program_id(4)
+    j = pl.program_id(2)
+    head = pl.program_id(3)
+    i = pl.program_id(4)
     pl.when((head == 0) & (i == 0))(lambda: _fill(0, dk_sum, dv_sum))
 
     @pl.when(j <= i)

@@ -30,8 +30,11 @@ def cached_attention(
     if selected is None:
         mask = visible
     elif queries.shape[1] == 1:  # A lone query gathers its keys, so that its cost does not grow with the cache.
-        rows, places = jnp.arange(len(keys))[:, None], jnp.maximum(selected[:, 0], 0)
-        keys, values, mask = keys[rows, places], values[rows, places], selected != NO_KEY
+        rows = jnp.arange(len(keys))[:, None]
+        places = jnp.maximum(selected[:, 0], 0)
+        keys = keys[rows, places]
+        values = values[rows, places]
+        mask = selected != NO_KEY
     else:
         mask = as_mask(selected, keys.shape[1])
     mixed, *_ = attend(queries, keys, values, mask, scale)
@@ -49,6 +52,7 @@ def cached_latent_attention(
 ) -> Mixed:
     """The latents are never expanded. With the up-projection absorbed, they are all heads' keys and values."""
     into_latent, out_of_latent = absorb(up, queries.shape[-1], latents.shape[-1])
-    absorbed, one_head = jnp.einsum("bthd,hdr->bthr", queries, into_latent), latents[:, :, None]
+    absorbed = jnp.einsum("bthd,hdr->bthr", queries, into_latent)
+    one_head = latents[:, :, None]
     mixed = cached_attention(absorbed, one_head, one_head, visible, selected, scale=scale)
     return jnp.einsum("bthr,hrd->bthd", mixed, out_of_latent)

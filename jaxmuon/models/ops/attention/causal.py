@@ -68,7 +68,8 @@ def map_queries(
         documents = Documents(jnp.arange(length)[None], jnp.zeros((1, length), int))
 
     def run_block(query_side: tuple[Documents, PyTree], key_side: tuple[Documents, PyTree]) -> PyTree:
-        (here, queries), (there, keys) = query_side, key_side
+        (here, queries) = query_side
+        (there, keys) = key_side
         is_earlier = there.positions[:, None] <= here.positions[..., None]
         if window:
             is_earlier &= there.positions[:, None] > here.positions[..., None] - window
@@ -91,7 +92,8 @@ def attend(queries: Heads, keys: Keys, values: Values, mask: Mask, scale: float)
 
     A run of query heads may share each key and value head.
     """
-    (batch, length, heads, _), groups = queries.shape, keys.shape[2]
+    (batch, length, heads, _) = queries.shape
+    groups = keys.shape[2]
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     logits = wide_einsum("bgtd,bgsd->bgts", queries.reshape(batch, groups, -1, keys.shape[-1]), keys)
     logits = scale * logits.reshape(batch, heads, length, -1)

@@ -53,7 +53,9 @@ def backward(
 
 def _arguments(mask: Bias | Packing | None, scale: float) -> tuple[list[Array], dict[str, Any]]:
     unused = jnp.zeros(0, jnp.bfloat16)
-    bias, sequences, mask_type = unused, [unused] * 4, fused.MaskType.CAUSAL
+    bias = unused
+    sequences = [unused] * 4
+    mask_type = fused.MaskType.CAUSAL
     if isinstance(mask, Packing):
         sequences = [mask.lengths, *mask]
         mask_type = fused.MaskType.PADDING_CAUSAL

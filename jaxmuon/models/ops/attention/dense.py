@@ -115,7 +115,8 @@ def sample_documents(key: Array, documents: Documents | None) -> Documents | Non
     if documents is None:
         return None
     shape = documents.positions.shape
-    is_first, places = jax.random.bernoulli(key, min(3 / shape[1], 1), shape), jnp.arange(shape[1])
+    is_first = jax.random.bernoulli(key, min(3 / shape[1], 1), shape)
+    places = jnp.arange(shape[1])
     starts = jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
     return Documents(places - starts, starts)
 

@@ -57,7 +57,9 @@ def _scores_by_tile(index: IndexerProjections) -> Scores:
 def _backward(index: IndexerProjections, d_scores: Scores) -> tuple[IndexerProjections]:
     from jaxmuon.models.ops.attention import pairs_gpu
 
-    queries, weights, keys = index.queries, index.weights[..., None], index.keys[:, :, None]
+    queries = index.queries
+    weights = index.weights[..., None]
+    keys = index.keys[:, :, None]
     weighted_queries = (weights * queries).astype(queries.dtype)
     mixed_keys = pairs_gpu.relu_pullback(queries, keys, keys, d_scores, left_is_later=True)
     d_keys = pairs_gpu.relu_pullback(keys, queries, weighted_queries, d_scores.mT, left_is_later=False)

@@ -67,7 +67,8 @@ def masked_attention(
     """Returns the mixed values and, given `index`, the indexer's loss. Devices along `head_axes` split the heads."""
 
     def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Any, ...]:
-        (queries, selected, index_queries, index_weights), (keys, values, index_keys) = query_side, key_side
+        (queries, selected, index_queries, index_weights) = query_side
+        (keys, values, index_keys) = key_side
         mask = visible if selected is None else as_mask(selected, keys.shape[1])
         mixed, weights, logits = attend(queries, keys, values, mask, scale)
         peaks = peaks_of(logits) if with_peaks else None
@@ -77,7 +78,8 @@ def masked_attention(
         return mixed, indexer_loss(scores, jax.lax.pmean(weights.mean(1), head_axes), mask), peaks
 
     index_queries, index_weights, index_keys = index or (None, None, None)
-    query_side, key_side = (queries, selected, index_queries, index_weights), (keys, values, index_keys)
+    query_side = (queries, selected, index_queries, index_weights)
+    key_side = (keys, values, index_keys)
     return named(PRODUCT, map_queries(attend_block, query_side, key_side, documents))
 
 
@@ -158,14 +160,16 @@ def _attend_selected(
 
 
 def _attend_backward(scale: float, arguments: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Any, ...]:
-    (queries, selected, table), (d_mixed, *_) = arguments, cotangents
+    (queries, selected, table) = arguments
+    (d_mixed, *_) = cotangents
     # The barrier keeps the compiler from reusing the forward pass's gathered latents, which are too large to hold.
     selected, d_mixed = jax.lax.optimization_barrier((selected, d_mixed))
     latents, logits = _gather_and_score(scale, queries, selected, table)
     weights = jax.nn.softmax(logits)
     d_weights = jnp.einsum("bthr,btkr->bthk", d_mixed, latents, preferred_element_type=jnp.float32)
     d_logits = scale * weights * (d_weights - jnp.sum(weights * d_weights, axis=-1, keepdims=True))
-    d_logits, weights = d_logits.astype(queries.dtype), weights.astype(queries.dtype)
+    d_logits = d_logits.astype(queries.dtype)
+    weights = weights.astype(queries.dtype)
     # A latent is both key and value. One product over twice the heads gives both gradients, already summed.
     factors = jnp.concatenate([d_logits, weights], axis=2), jnp.concatenate([queries, d_mixed], axis=2)
     d_latents = jnp.einsum("bthk,bthr->btkr", *factors).astype(table.dtype)

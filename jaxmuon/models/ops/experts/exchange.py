@@ -71,7 +71,8 @@ def _before(sizes: Array, axis: int) -> Array:
 
 def padded_exchange(rows: Buffer, lengths: Runs, *, group: Group, shapes: Shapes, back: bool) -> Buffer:
     """Whole parcels travel, and the receiver sorts their rows."""
-    ends, here = _ends(lengths, shapes), group.own_index
+    ends = _ends(lengths, shapes)
+    here = group.own_index
     in_parcels = ends.in_parcels[:, here] + shapes.parcel * (jnp.arange(group.size)[:, None] - here)
     runs = in_parcels.ravel(), ends.in_tiles[:, here].ravel(), lengths[:, here].ravel()
     sizes = group.size * shapes.parcel, shapes.tiles * shapes.tile
@@ -113,7 +114,8 @@ def _ragged(rows: Buffer, lengths: Runs, *, group: Group, shapes: Shapes, back: 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _ragged_exchange(group: Group, shapes: Shapes, back: bool, rows: Buffer, lengths: Runs) -> Buffer:
-    ends, here = _ends(lengths, shapes), group.own_index
+    ends = _ends(lengths, shapes)
+    here = group.own_index
     if back:
         runs = ends.in_tiles[:, here], lengths[:, here], ends.in_parcels[:, here], lengths[here]
         size = group.size * shapes.parcel

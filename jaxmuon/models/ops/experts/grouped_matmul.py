@@ -33,7 +33,8 @@ Results = tuple[tuple[Tiles, ...], tuple[Any, ...]]
 _TILE_SLACK = 1.125  # An expert's tiles have room for this multiple of an even load.
 _SPARSE_LOAD = 0.5  # So few rows an expert, as in decoding, seldom share one. Each is then a tile, with no padding.
 # Fetching an expert's weights takes as long as so many rows do: measured in float32 on a CPU, and bfloat16 on an H100.
-_TILE_COST_FULL, _TILE_COST_HALF = 64, 768
+_TILE_COST_FULL = 64
+_TILE_COST_HALF = 768
 
 
 class _Products(NamedTuple):

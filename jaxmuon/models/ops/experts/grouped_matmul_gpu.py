@@ -37,7 +37,8 @@ def times(tiles: Sequence[Tiles], matrices: Sequence[ExpertMatrices], counts: Co
 
     def kernel(experts: Ref, layers: Ref, *refs: Ref) -> None:
         *operands, out = refs
-        tile, column = jax.lax.axis_index("tile"), jax.lax.axis_index("column")
+        tile = jax.lax.axis_index("tile")
+        column = jax.lax.axis_index("column")
         expert = experts[tile]
         left_spec = operand_spec((_SIDE, DEPTH), lambda k: (0, k))
         if transpose:
