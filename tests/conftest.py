@@ -20,9 +20,7 @@ if jax.__version_info__ < (0, 11):  # The older emitters compile faster. CI's ot
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
-# Tests spend their time compiling, not running. So do the processes that they start.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)  # Tests spend their time compiling, not running.
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=12)
 hypothesis.settings.load_profile("seeded")
 
@@ -37,6 +35,13 @@ def shared_compilation_cache(tmp_path_factory):
     """Neither this process nor those that it starts use the user's own cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("caches"))
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+
+
+@pytest.fixture(autouse=True)
+def child_processes_compile_fast(request, monkeypatch):
+    """But for those that count the work of a step for an H100."""
+    if not request.node.get_closest_marker("gpu_compiler"):
+        monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture

@@ -89,7 +89,8 @@ def test_the_version(capsys):
 
 
 @pytest.mark.slow
-def test_the_recipe_learns_more_than_byte_frequencies(tmp_path):
+def test_the_recipe_learns_more_than_byte_frequencies(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     text = b"".join(path.read_bytes() for path in Path(sysconfig.get_path("stdlib")).glob("*.py"))
