@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grain
 
@@ -52,6 +52,16 @@ class Outcome(NamedTuple):
     signal: int
 
 
+class _Finished(NamedTuple):
+    """A step that the host has caught up with, and the `rows` that it trained on."""
+
+    step: int
+    state: TrainState
+    rows: Rows
+    was_skipped: bool
+    is_milestone: bool
+
+
 class Loop:
     """Goes from the steps that are `done` to the `total`. `data_after` gives the position in the data at any step."""
 
@@ -59,9 +69,10 @@ class Loop:
         self,
         train_step: TrainStep,
         batches: grain.MapDataset[Rows],
-        data_after: Callable[[int], list[Record]],
         validation: Validation,
         intervals: Intervals,
+        *,
+        data_after: Callable[[int], list[Record]],
         done: int,
         total: int,
         last_good: GoodStep | None,
@@ -94,73 +105,77 @@ class Loop:
 
         A step consumes its state, so the host catches up wherever it needs one: to evaluate, to save or to stop.
         """
-        done = self._done
-        total = self._total
         metrics = {}
-        is_due = is_milestone = False  # After a skipped step, they stay set until there is a sound state to save.
+        signal = 0
+        wants_save = is_milestone = False  # After a skipped step, they stay set until there is a finite state to save.
         with contextlib.ExitStack() as profiler:
-            for step, rows in enumerate(read_ahead(self._batches, done, total), done + 1):
-                if profile_folder and step == min(done + _PROFILED[0], total):
+            for step, rows in enumerate(read_ahead(self._batches, self._done, self._total), self._done + 1):
+                if profile_folder and step == min(self._done + _PROFILED[0], self._total):
                     steps.finish()
                     profiler.enter_context(profiling(profile_folder))
                 state = steps.start(step, state, self._train_step.shard_batch(rows))
 
-                is_last = step == total
                 signal = pending_signal()
-                is_milestone = is_milestone or self._intervals.is_milestone(step)
-                is_due = is_due or is_milestone or step % self._intervals.save == 0
-                evaluates = bool(self._validation) and (is_last or step % self._intervals.eval == 0)
-                ends_profile = profile_folder and step == done + _PROFILED[-1]
-                if is_last or signal or is_due or evaluates or ends_profile:
-                    score = functools.partial(self._validation.score, self._train_step, state)
-                    metrics = steps.finish(score if evaluates else None)
-                if ends_profile:
+                stops = step == self._total or bool(signal)
+                is_milestone |= self._intervals.is_milestone(step)
+                wants_save |= stops or is_milestone or step % self._intervals.save == 0
+                if self._validation and (step == self._total or step % self._intervals.eval == 0):
+                    metrics = steps.finish(functools.partial(self._validation.score, self._train_step, state))
+                elif wants_save:
+                    metrics = steps.finish()
+                if profile_folder and step == self._done + _PROFILED[-1]:
+                    steps.finish()
                     profiler.close()
 
-                if is_last or signal or is_due:
+                if wants_save:
                     steps.flush()  # A run resumes after its checkpoint, so it would never log those steps again.
-                if is_last or signal:
-                    self._save_at_end(writer, step, state, rows, bool(steps.skips), is_milestone)
-                    return Outcome(metrics, 0 if is_last else signal)
-                if is_due and self._save_if_sound(writer, step, state, rows, bool(steps.skips), is_milestone):
-                    is_due = is_milestone = False
+                    finished = _Finished(step, state, rows, was_skipped=bool(steps.skips), is_milestone=is_milestone)
+                    if stops:
+                        self._save_at_end(writer, finished)
+                        break
+                    if self._save_if_finite(writer, finished):
+                        wants_save = is_milestone = False
                 writer.check()
-        return Outcome(metrics, 0)
+        return Outcome(metrics, 0 if metrics["step"] == self._total else signal)
 
-    def _save_if_sound(
-        self, writer: CheckpointWriter, step: int, state: TrainState, rows: Rows, was_skipped: bool, is_milestone: bool
-    ) -> bool:
-        if has_overflowed(state):
-            raise diverged(f"at step {step}, so the run stops")
-        if was_skipped:
+    def _save_if_finite(self, writer: CheckpointWriter, finished: _Finished) -> bool:
+        if has_overflowed(finished.state):
+            raise diverged(f"at step {finished.step}, so the run stops")
+        if finished.was_skipped:
             return False
-        loss = self._check_loss(step, state, rows)
+        loss = self._check_loss(finished.step, finished.state, finished.rows)
         if math.isfinite(loss):
-            self._save(writer, step, state, loss=loss, is_milestone=is_milestone)
+            self._save(writer, finished, loss, is_finite=True)
         return math.isfinite(loss)
 
-    def _save_at_end(
-        self, writer: CheckpointWriter, step: int, state: TrainState, rows: Rows, was_skipped: bool, is_milestone: bool
-    ) -> None:
+    def _save_at_end(self, writer: CheckpointWriter, finished: _Finished) -> None:
         """Saves any state. A signal leaves no time to compile the evaluation, so resuming checks that one's loss."""
-        is_last = step == self._total
-        is_finite = not (was_skipped or has_overflowed(state))
+        is_last = finished.step == self._total
+        is_finite = not (finished.was_skipped or has_overflowed(finished.state))
         loss = None
         if is_last and is_finite:
-            loss = self._check_loss(step, state, rows)
+            loss = self._check_loss(finished.step, finished.state, finished.rows)
             is_finite = math.isfinite(loss)
-        self._save(writer, step, state, ruined=not is_finite, loss=loss, is_milestone=is_milestone)
+        self._save(writer, finished, loss, is_finite=is_finite)
         if is_finite:
             return
         if is_last:
-            raise non_finite(step)
-        log.warning(non_finite(step))
+            raise non_finite(finished.step)
+        log.warning(non_finite(finished.step))
 
-    def _save(self, writer: CheckpointWriter, step: int, state: TrainState, **verdict: Any) -> None:
-        writer.save(step, state, self._data_after(step), last_good=self._last_good, **verdict)
+    def _save(self, writer: CheckpointWriter, finished: _Finished, loss: float | None, *, is_finite: bool) -> None:
+        writer.save(
+            finished.step,
+            finished.state,
+            self._data_after(finished.step),
+            ruined=not is_finite,
+            loss=loss,
+            last_good=self._last_good,
+            is_milestone=finished.is_milestone,
+        )
 
     def _check_loss(self, step: int, state: TrainState, rows: Rows) -> float:
-        """Notes whether a state is good, and returns its loss. A step whose own loss was finite may have spoilt it."""
+        """Returns the loss after the update, which the step's own does not show, and notes the last good step."""
         loss = self._train_step.weighted_loss(state, [as_weighted(rows)])
         self._last_good = latest_good(self._last_good, step, loss)
         warning = loss_spike_warning(self._last_good, step, loss)

@@ -50,17 +50,17 @@ class ResumePoint(NamedTuple):
     data_state: DataState | None = None
 
     @property
-    def own(self) -> CheckpointReader | None:
+    def own_checkpoint(self) -> CheckpointReader | None:
         return self.checkpoint if self.step else None
 
     @property
-    def parent(self) -> CheckpointReader | None:
+    def parent_checkpoint(self) -> CheckpointReader | None:
         return None if self.step else self.checkpoint
 
     def changes(self, settings: Mapping[str, Any]) -> Changes:
         """Those of the `settings`, as JSON, that are not the checkpoint's."""
         changes = changed_settings(self.checkpoint.manifest.config, settings) if self.checkpoint else {}
-        expected = ("output_dir", "init_from") if self.parent else ()
+        expected = ("output_dir", "init_from") if self.parent_checkpoint else ()
         return {key: values for key, values in changes.items() if key not in expected}
 
     def schedule(self, config: Config, total_steps: int) -> Schedule:
@@ -71,18 +71,21 @@ class ResumePoint(NamedTuple):
         stored = stored_config(manifest.config)
         shapes = [own.optimizer.model_dump(include=_SCHEDULE_SHAPE) for own in (stored, config)]
         is_under_way = self.checkpoint.step < total_steps == stored.total_steps and shapes[0] == shapes[1]
-        return Schedule(total_steps, manifest.inherited.schedule_start if self.own or is_under_way else self.updates)
+        return Schedule(
+            total_steps, manifest.inherited.schedule_start if self.own_checkpoint or is_under_way else self.updates
+        )
 
     def lineage(self, schedule: Schedule, data: Dataset) -> Lineage:
         """What this run's checkpoints record of the runs before it."""
-        if self.own:
-            return self.own.manifest.inherited
-        if not (self.parent and self.data_state):
+        if self.own_checkpoint:
+            return self.own_checkpoint.manifest.inherited
+        if not (self.parent_checkpoint and self.data_state):
             return Lineage()
         spec = self.data_state.spec
         return Lineage(
-            checkpoint=str(self.parent.path),
-            tokens=self.parent.manifest.inherited.tokens + self.parent.step * spec.batch_size * spec.data.seq_len,
+            checkpoint=str(self.parent_checkpoint.path),
+            tokens=self.parent_checkpoint.manifest.inherited.tokens
+            + self.parent_checkpoint.step * spec.batch_size * spec.data.seq_len,
             schedule_start=schedule.start,
             mixed=data.position.mixed,
             data=data.after(0),
@@ -91,23 +94,23 @@ class ResumePoint(NamedTuple):
 
     def parents_model_files(self, config: Config) -> dict[str, bytes]:
         """The model's further files, which a branch keeps for its exports."""
-        if not (self.parent and self.data_state):
+        if not (self.parent_checkpoint and self.data_state):
             return {}
         folder = self.data_state.folder
-        model = stored_config(self.parent.manifest.config).model
+        model = stored_config(self.parent_checkpoint.manifest.config).model
         return with_special_tokens(folder.kept_files(folder.model_files), model, config.model)
 
     def milestones(self) -> list[int]:
         """A milestone stays one whatever `checkpoint.keep_every` becomes. So does the end of a shorter budget."""
-        if self.own is None:
+        if self.own_checkpoint is None:
             return []
-        manifest = self.own.manifest
+        manifest = self.own_checkpoint.manifest
         has_ended = self.step == stored_config(manifest.config).total_steps and not manifest.ruined
         return [*manifest.milestones, self.step] if has_ended else list(manifest.milestones)
 
     def check_budget(self, spec: StepSpec, budget: str, changes: Changes, folder: RunFolder) -> None:
         """`budget` is the key that gives the run's length."""
-        if self.own is None:
+        if self.own_checkpoint is None:
             return
         steps = spec.schedule.total_steps or 0
         if self.step > steps:
@@ -117,12 +120,13 @@ class ResumePoint(NamedTuple):
                 f"{length}, but the checkpoint in {folder.path} is at step {self.step}. {advice}, {NEW_FOLDER}"
             )
         if self.step == steps:
-            check_nothing_is_asked(changes, folder.path, steps)
+            if not self.own_checkpoint.manifest.ruined:  # That is the more urgent news.
+                check_nothing_is_asked(changes, folder.path, steps)
             return
-        stored = stored_config(self.own.manifest.config)
+        stored = stored_config(self.own_checkpoint.manifest.config)
         before = step_spec(stored, Schedule(stored.total_steps, spec.schedule.start))
         has_other_changes = any(key not in BUDGETS for key in of_the_result(changes))
-        check_rate_does_not_jump(self.own, before, spec, folder, has_other_changes=has_other_changes)
+        check_rate_does_not_jump(self.own_checkpoint, before, spec, folder, has_other_changes=has_other_changes)
 
 
 @contextlib.contextmanager
@@ -152,7 +156,9 @@ def find_resume_point(config: Config, folder: RunFolder) -> Iterator[ResumePoint
                 check_can_branch(point.changes(settings))
         if config.init_from:
             advice = "Name one that stays, as in RUN/checkpoints/STEP."
-            check_same({"The checkpoint of init_from": point.parent and point.parent.step}, advice)
+            check_same(
+                {"The checkpoint of init_from": point.parent_checkpoint and point.parent_checkpoint.step}, advice
+            )
         yield point
 
 

@@ -140,7 +140,7 @@ class RunFolder:
 
 
 def is_saved_config(path: Path) -> bool:
-    """Whether `save_config` wrote this file."""
+    """Whether `save_settings` wrote this file."""
     if not os.path.isfile(path):
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmuon.models import ModelConfig
 from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
 from jaxmuon.training.checkpoint.health import loss_spike_warning, non_finite
 from jaxmuon.training.checkpoint.restore import CheckpointReader
@@ -83,14 +84,14 @@ def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = 
     load = functools.partial(load_config, config, overrides)
     outline = functools.partial(outline_layout, config, overrides)
     join = (lambda _: None) if jax.distributed.is_initialized() else None  # The caller has joined any processes.
-    settings, processes = load_together(load, outline, join)
-    with open_trainer(settings, processes) as trainer:
+    loaded, processes = load_together(load, outline, join)
+    with open_trainer(loaded, processes) as trainer:
         stop = trainer.train(on_step=on_step)
     if stop == signal.SIGINT:
         raise KeyboardInterrupt
     if stop:
         raise SystemExit(128 + stop)
-    return RunFolder(settings.output_dir).path
+    return RunFolder(loaded.output_dir).path
 
 
 @contextlib.contextmanager
@@ -98,46 +99,51 @@ def open_trainer(config: Config, processes: int | None = 1) -> Iterator["Trainer
     """Entering raises `ValueError` or `OSError` for a mistake in the config or a file, before anything compiles."""
     devices_for(config.layout, processes)
     check_same_settings(config.model_dump(mode="json"))
-    with logging_to_console(), contextlib.ExitStack() as claim:
+    with logging_to_console(), contextlib.ExitStack() as folder_lock, contextlib.ExitStack() as parent_lock:
         with raise_on_all_hosts():
             layout, mesh = build_mesh(config.layout, processes)
             folder = RunFolder(config.output_dir)
             check_path(folder.path)
             if is_main_process():
-                claim.enter_context(folder.claimed())
+                folder_lock.enter_context(folder.claimed())
         check_same_folder(folder.path)
-        holding = claim.enter_context(contextlib.ExitStack())
-        yield Trainer(config, layout, mesh, folder, holding)
+        yield Trainer(config, layout, mesh, folder, parent_lock)
 
 
 class Trainer:
-    """Hands each part its section of the config. It closes `holding` once it has read the checkpoint of `init_from`."""
+    """Hands each part its section of the config.
+
+    `parent_lock` keeps the checkpoint of `init_from` from being dropped, until it has been read.
+    """
 
     def __init__(
-        self, config: Config, layout: Layout, mesh: Mesh, folder: RunFolder, holding: contextlib.ExitStack
+        self, config: Config, layout: Layout, mesh: Mesh, folder: RunFolder, parent_lock: contextlib.ExitStack
     ) -> None:
         self._folder = folder
-        self._holding = holding
-        self._start = start = holding.enter_context(find_resume_point(config, folder))
+        self._parent_lock = parent_lock
+        self._start = start = parent_lock.enter_context(find_resume_point(config, folder))
         check_has_path(config.data)
 
         # Tokenising takes long, so a mistake in the model is found first, unless the data gives the number of steps.
         data = None
-        self._steps = config.total_steps or 0
+        self._total_steps = config.total_steps or 0
         if config.epochs:
             data = self._open_data(data_spec(config))
-            self._steps = data.steps_for(config.epochs)
-        spec = step_spec(config, start.schedule(config, self._steps))
-        self._asked, self._settings = _settings_to_record(config, layout, self._steps)
+            self._total_steps = data.steps_for(config.epochs)
+        spec = step_spec(config, start.schedule(config, self._total_steps))
+        self._yaml_settings, self._checkpoint_settings = _settings_to_record(config, layout, self._total_steps)
         with raise_on_all_hosts():
-            start.check_budget(spec, config.budget, start.changes(self._settings), folder)
+            start.check_budget(spec, config.budget, start.changes(self._checkpoint_settings), folder)
             self._train_step = TrainStep(spec, layout, mesh, start.updates, start.moments_since)
             if start.checkpoint:
-                start.checkpoint.check_matches(self._train_step.state_spec, is_own=bool(start.own))
+                start.checkpoint.check_matches(self._train_step.state_spec, is_own=bool(start.own_checkpoint))
             check_fits(self._train_step)
-            self._model_files = start.parents_model_files(config)
         with main_process_first(folder.path):  # Where hosts share the hub's cache, it downloads for all.
-            self._pretrained = None if start.checkpoint else self._open_pretrained()
+            self._pretrained = None
+            self._model_files = start.parents_model_files(config)
+            if config.model.pretrained and not start.checkpoint:
+                self._pretrained = PretrainedWeights(config.model.pretrained, config.model)
+                self._model_files = _pretrained_model_files(config.model.pretrained, config.model)
 
         self._data = data = data or self._open_data(data_spec(config))
         self._lineage = start.lineage(spec.schedule, data)
@@ -151,8 +157,8 @@ class Trainer:
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
         """Trains to the last step, from the latest checkpoint. Returns the signal that stopped it, or 0."""
-        if self._start.own and self._start.step == self._steps:
-            self._report_done(self._start.own)
+        if self._start.own_checkpoint and self._start.step == self._total_steps:
+            self._report_done(self._start.own_checkpoint)
             return 0
         self._log_run_summary()
         if is_main_process():
@@ -172,31 +178,30 @@ class Trainer:
         return 0
 
     def _run(self, callback: CallbackTracker, profile: bool) -> Outcome:
-        own = self._start.own
+        own = self._start.own_checkpoint
         # Kernels are chosen while the devices' memory is still free.
-        train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
+        self._train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
         with timing_compilation():
-            program, state = self._compile_and_load(train_step)
-        last_good = own.manifest.good_step if own else None
+            program, state = self._compile_and_load()
         loop = Loop(
-            train_step,
+            self._train_step,
             self._batches,
-            self._data.after,
             self._validation,
             self._intervals,
-            self._start.step,
-            self._steps,
-            last_good,
+            data_after=self._data.after,
+            done=self._start.step,
+            total=self._total_steps,
+            last_good=own.manifest.good_step if own else None,
         )
         loop.check_resumed_state(state)
-        first_metrics = self._score_before_training(train_step, state)
+        first_metrics = self._score_before_training(state)
         with (
             deferred_signals(lambda: callback.error is not None) as pending_signal,
             contextlib.closing(self._open_writer(kernels)) as writer,
         ):
             trackers, speedometer = self._open_trackers(callback)
             with contextlib.closing(trackers):
-                steps = RunningSteps(program, trackers, speedometer, train_step.norms.layers, first_metrics)
+                steps = RunningSteps(program, trackers, speedometer, self._train_step.norms.layers, first_metrics)
                 return loop.run(state, steps, writer, pending_signal, self._folder.tensorboard if profile else None)
 
     def _open_data(self, spec: DataSpec) -> Dataset:
@@ -205,22 +210,13 @@ class Trainer:
         check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
         return data
 
-    def _open_pretrained(self) -> PretrainedWeights | None:
-        """Downloads and checks the model, if one is named."""
-        model = self._train_step.spec.model
-        if not model.pretrained:
-            return None
-        weights = PretrainedWeights(model.pretrained, model)
-        released = pretrained_config(model.pretrained, model.revision)
-        self._model_files = with_special_tokens(companion_files(model.pretrained, model.revision), released, model)
-        return weights
-
     def _last_stable_step(self) -> int | None:
         spec = self._train_step.spec
-        updates = updates_before_decay(spec.optimizer, self._steps)
+        updates = updates_before_decay(spec.optimizer, self._total_steps)
         if spec.optimizer.schedule != "wsd" or updates is None:
             return None
-        return self._start.step + spec.schedule.start + updates - self._start.updates
+        updates_left = spec.schedule.start + updates - self._start.updates
+        return self._start.step + updates_left
 
     def _report_done(self, saved: CheckpointReader) -> None:
         """Only once its checkpoint has been read, so that exit status 0 always means a model that can be used."""
@@ -244,14 +240,16 @@ class Trainer:
         summary.log_model(spec, train_step.model.parameter_count)
         summary.log_devices(train_step.layout, train_step.mesh)
         summary.log_data(
-            self._data.descriptions(self._steps), self._data.warnings, self._data.tokenizer, spec.batch.is_chat
+            self._data.descriptions(self._total_steps), self._data.warnings, self._data.tokenizer, spec.batch.is_chat
         )
-        summary.log_budget(self._steps, spec.batch.tokens, warmup_steps)
-        if start.parent and start.data_state:
+        summary.log_budget(self._total_steps, spec.batch.tokens, warmup_steps)
+        if start.parent_checkpoint and start.data_state:
             behind = start.updates - spec.schedule.start
-            summary.log_branch(start.data_state.folder.path, start.parent.step, behind, self._steps, warmup_steps)
-        summary.log_changes(start.changes(self._settings))
-        if start.own and start.own.manifest.ruined:
+            summary.log_branch(
+                start.data_state.folder.path, start.parent_checkpoint.step, behind, self._total_steps, warmup_steps
+            )
+        summary.log_changes(start.changes(self._checkpoint_settings))
+        if start.own_checkpoint and start.own_checkpoint.manifest.ruined:
             log.warning(non_finite(start.step))
         beginning = f"Resuming from step {start.step}" if start.step else "Starting"
         log.info(f"{beginning} in {self._folder.path}. Compiling...")
@@ -259,8 +257,8 @@ class Trainer:
     def _prepare_folder(self) -> None:
         folder = self._folder
         tokenizer = self._data.tokenizer
-        is_new = not self._start.own
-        folder.save_settings(self._asked)
+        is_new = not self._start.own_checkpoint
+        folder.save_settings(self._yaml_settings)
         folder.keep_catalogs(self._data.position.catalogs)
         if tokenizer or is_new:  # A user may have given a run of ready-made tokens its tokenizer.
             folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
@@ -270,21 +268,22 @@ class Trainer:
                 log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
         self._data.drop_unused_tokens()
 
-    def _compile_and_load(self, train_step: TrainStep) -> tuple[CompiledStep, TrainState]:
+    def _compile_and_load(self) -> tuple[CompiledStep, TrainState]:
+        train_step = self._train_step
         if self._start.checkpoint:
             state = restore_finite(self._start.checkpoint, train_step)
-            self._holding.close()
+            self._parent_lock.close()
         elif self._pretrained:
             state = load_pretrained_state(self._pretrained, train_step)
         else:
             return compile_and_initialize(train_step)
         return train_step.compile_step(), state
 
-    def _score_before_training(self, train_step: TrainStep, state: TrainState) -> dict[str, float]:
+    def _score_before_training(self, state: TrainState) -> dict[str, float]:
         """For weights that were trained elsewhere."""
-        if not (self._start.parent or self._pretrained):
+        if not (self._start.parent_checkpoint or self._pretrained):
             return {}
-        scores = self._validation.score(train_step, state)
+        scores = self._validation.score(self._train_step, state)
         for line in self._validation.describe(scores, " before training"):
             log.info(line)
         return {f"initial_{name}": loss for name, loss in scores.items() if name.startswith("eval_loss")}
@@ -293,7 +292,7 @@ class Trainer:
         folder = self._folder.checkpoints
         milestones = [*filter(self._intervals.is_milestone, saved_steps(folder)), *self._start.milestones()]
         spec = self._train_step.state_spec
-        return CheckpointWriter(folder, spec, self._settings, self._keep, self._lineage, milestones, kernels)
+        return CheckpointWriter(folder, spec, self._checkpoint_settings, self._keep, self._lineage, milestones, kernels)
 
     def _open_trackers(self, callback: CallbackTracker) -> tuple[Trackers, Speedometer]:
         """Only the main process has any."""
@@ -308,7 +307,7 @@ class Trainer:
             trackers = [
                 metrics_file,
                 TensorBoardTracker(self._folder.tensorboard, done),
-                ConsoleTracker(done, self._steps),
+                ConsoleTracker(done, self._total_steps),
                 callback,
                 RoutingWatch(model.routers, spec.loss, spec.optimizer.warmup_steps),
             ]
@@ -316,6 +315,11 @@ class Trainer:
             self._train_step.mesh, spec.batch.tokens, model.flops_per_token, self._lineage.tokens, elapsed_seconds
         )
         return Trackers(trackers), speedometer
+
+
+def _pretrained_model_files(name: str, model: ModelConfig) -> dict[str, bytes]:
+    """Those besides the weights, which a run keeps for its exports."""
+    return with_special_tokens(companion_files(name, model.revision), pretrained_config(name, model.revision), model)
 
 
 def _settings_to_record(config: Config, layout: Layout, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -326,4 +330,5 @@ def _settings_to_record(config: Config, layout: Layout, steps: int) -> tuple[dic
     asked = config.model_dump(mode="json")
     resolved = asked | {"mesh": layout.mesh_settings.model_dump()}
     in_steps = resolved | {"steps": steps, "tokens": None, "epochs": None}
-    return asked if config.mesh.data == "auto" else resolved, in_steps
+    for_yaml = asked if config.mesh.data == "auto" else resolved
+    return for_yaml, in_steps

@@ -126,9 +126,11 @@ def test_it_stops_when_nobody_reads_and_prints_under_any_locale(folder, scripted
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_it_while_it_cannot_be_interrupted():
+def test_ctrl_c_ends_it_while_it_cannot_be_interrupted(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     stuck = "lambda *_: (print(flush=True), hashlib.pbkdf2_hmac('sha256', b'', b'', 10**9))"
-    code = f"import hashlib, jaxmuon.cli as cli; cli._write_continuation = {stuck}; cli.main()"
+    code = f"import hashlib, jaxmuon.cli as cli, jaxmuon.commands.generate as g; g._write_continuation = {stuck}; "
+    code += "cli.main()"
     with subprocess.Popen(
         [sys.executable, "-c", code, "generate", "a", "--prompt", "b"], stdout=subprocess.PIPE
     ) as child:

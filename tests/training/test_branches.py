@@ -133,7 +133,11 @@ def test_a_longer_budget_after_the_decay_gives_the_command_that_branches_from_be
     assert advice.endswith("Branch from step 2, before the decay")
     config, *overrides = shlex.split(command)
     with open_trainer(load_config(config, [*overrides, f"output_dir={tmp_path}/longer"])) as run:
-        assert (run._steps, run._start.parent.step, run._train_step.spec.optimizer.warmup_steps) == (58, 2, 0)
+        assert (run._total_steps, run._start.parent_checkpoint.step, run._train_step.spec.optimizer.warmup_steps) == (
+            58,
+            2,
+            0,
+        )
     with pytest.raises(SystemExit, match="In place of its budget, give this command: init_from="):
         main(["train", str(parent / "config.yaml"), "steps=60", "optimizer.weight_decay=0"])
 

@@ -241,8 +241,20 @@ def test_a_recipes_later_choice_does_not_change_a_run_under_way(tmp_path):
         return config.optimizer.learning_rate, config.loss.balance_weight, config.loss.expert_bias_rate
 
     assert balancing("glm5-tiny", f"output_dir={folder}") == (5e-3, 1e-4, 1e-3)
-    save_config(load_config("glm5-tiny"), folder / "config.yaml")
-    assert balancing("glm5-tiny", f"output_dir={folder}") == balancing("glm5-tiny") != (5e-3, 1e-4, 1e-3)
+    save_config(load_config("glm5-tiny"), folder / "config.yaml")  # As by a start that saved no checkpoint.
+    assert balancing("glm5-tiny", f"output_dir={folder}") == (5e-3, 1e-4, 1e-3) != balancing("glm5-tiny")
+    assert (
+        load_config(
+            "glm5-744b-muon",
+            [
+                f"init_from={folder}",
+                "mesh={stage: 1, data: 1, tensor: 1, expert: 1}",
+                "pipeline.chunks_per_stage=1",
+                "loss.mtp_depths=0",
+            ],
+        ).loss.mtp_input
+        == "before_norm"
+    )
 
 
 def test_a_live_run_keeps_its_folder(killed, no_compiling):

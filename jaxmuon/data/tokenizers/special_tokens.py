@@ -74,7 +74,8 @@ def named_tokens(files: Files) -> dict[str, str]:
     extra = settings.get("extra_special_tokens")
     if isinstance(extra, dict):
         named |= extra
-    return {key: content_of(token) for key, token in named.items() if content_of(token)}
+    texts = {key: content_of(token) for key, token in named.items()}
+    return {key: text for key, text in texts.items() if text}
 
 
 def added_tokens(files: Files, spec: Mapping[str, Any]) -> list[AddedToken]:

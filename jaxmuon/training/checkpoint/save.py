@@ -37,7 +37,7 @@ class CheckpointWriter:
         spec: StateSpec,
         settings: dict[str, Any],
         keep: int,
-        origin: Lineage | None = None,
+        lineage: Lineage | None = None,
         milestones: Sequence[int] = (),
         kernels: KernelChoice | None = None,
     ) -> None:
@@ -46,7 +46,7 @@ class CheckpointWriter:
         self._settings = settings
         self._keep = keep
         self._milestones = set(milestones)
-        self._origin = origin._asdict() if origin and origin.checkpoint else None
+        self._lineage = lineage._asdict() if lineage and lineage.checkpoint else None
         self._kernels = kernels._asdict() if kernels else None
         self._pending: Future[None] | None = None
         self._background = ThreadPoolExecutor(1)
@@ -89,7 +89,7 @@ class CheckpointWriter:
             ruined=ruined,
             loss=None if ruined else loss,
             last_good=last_good._asdict() if last_good else None,
-            origin=self._origin,
+            origin=self._lineage,
             milestones=sorted(self._milestones),
             kernels=self._kernels,
         )

@@ -14,7 +14,6 @@ class Axis(NamedTuple):
 
     name: str
     splits_batch: bool = False
-    splits_sequence: bool = False
     may_cross_slices: bool = False
 
 
@@ -22,13 +21,12 @@ AXES = (
     Axis("stage", may_cross_slices=True),
     Axis("data", splits_batch=True, may_cross_slices=True),
     Axis("expert", splits_batch=True),
-    Axis("tensor", splits_sequence=True),
+    Axis("tensor"),
 )
 """Neighbouring devices lie along the last."""
 
 AXIS_NAMES = tuple(axis.name for axis in AXES)
 BATCH_AXES = tuple(axis.name for axis in AXES if axis.splits_batch)
-SEQUENCE_AXES = tuple(axis.name for axis in AXES if axis.splits_sequence)
 ONE_DEVICE = {**dict.fromkeys(AXIS_NAMES, 1), "fsdp": False}
 """As the section `mesh`."""
 

@@ -110,7 +110,8 @@ def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[di
     asked = defaults | _flatten(layers)
     resumed = resumed_settings(asked.get("output_dir"))
     began_without_path = bool(resumed) and _section(resumed, "data").get("path") in (None, STANDARD_LIBRARY)
-    layers = [_as_begun(layer, resumed) for layer in layers]
+    if resumed:  # A change to a recipe must not change the loss of a run that is under way.
+        layers = _with_loss(LossConfig().model_dump() | _section(resumed, "loss"), layers)
     parent = asked.get("init_from")
     if parent and isinstance(parent, str):
         if not checkpoint_manifests(Path(os.path.expanduser(str(asked.get("output_dir"))))):
@@ -157,11 +158,9 @@ def _model_keys(settings: dict[str, Any]) -> list[str]:
     return [f"model.{name}" for name in family_of(_section(settings, "model")).model_fields]
 
 
-def _as_begun(layer: _Layer, resumed: dict[str, Any]) -> _Layer:
-    """A change to a recipe must not change the loss of a run that is under way."""
-    if not (resumed and layer.recipe):
-        return layer
-    return layer._replace(settings=layer.settings | {"loss": LossConfig().model_dump() | _section(resumed, "loss")})
+def _with_loss(loss: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
+    """In place of what a recipe says of it."""
+    return [x._replace(settings=x.settings | {"loss": loss}) if x.recipe else x for x in layers]
 
 
 def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
@@ -169,6 +168,8 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
     if not run:
         return layers
     stripped = [_Layer(_without_model(layer.settings), layer.recipe) if layer.recipe else layer for layer in layers]
+    # How its multi-token prediction layer is fed is part of the model.
+    stripped = [_Layer(_without(x.settings, "loss", ["mtp_input"]), x.recipe) if x.recipe else x for x in stripped]
     if _section(run, "data").get("path") not in (None, STANDARD_LIBRARY):
         stripped = [_Layer(_without_demonstration(x.settings), x.recipe) if x.recipe else x for x in stripped]
     is_named = any("tokenizer" in _section(layer.settings, "data") for layer in stripped)

@@ -1,5 +1,6 @@
 """What a config takes from the run that it resumes, or branches from."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from jaxmuon.training.run_folder import (
     run_and_step,
     written_for,
 )
+
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 
 def check_is_run(init_from: str) -> None:
@@ -30,7 +33,10 @@ def check_is_run(init_from: str) -> None:
 
 
 def resumed_settings(output_dir: Any) -> dict[str, Any]:
-    """Those with which the run in this folder last started, or none. The checkpoint has the last word on them."""
+    """Those with which the run in this folder last started, or none. The checkpoint has the last word on them.
+
+    The `loss` is that of its latest checkpoint, so a start that saved none leaves no trace there.
+    """
     if not isinstance(output_dir, str):
         return {}
     folder = Path(os.path.expanduser(output_dir))
@@ -40,7 +46,12 @@ def resumed_settings(output_dir: Any) -> dict[str, Any]:
         settings = read_yaml(folder / CONFIG_NAME)
     except ValueError:  # Resuming writes it anew.
         return {}
-    return settings if isinstance(settings, dict) else {}
+    if not isinstance(settings, dict):
+        return {}
+    latest = max(checkpoint_manifests(folder), key=lambda path: int(path.parent.name))
+    with contextlib.suppress(*_UNREADABLE):  # Resuming names the damage.
+        settings["loss"] = manifest_json(latest)["config"]["loss"]
+    return settings
 
 
 def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -62,5 +73,5 @@ def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
 def _was_saved_under(output_dir: str, manifest: Path) -> bool:
     try:
         return manifest_json(manifest)["config"]["output_dir"] == output_dir
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except _UNREADABLE:
         return True  # Resuming then names the damage, where starting afresh would hide it.

@@ -153,19 +153,20 @@ class Dataset:
                 )
             self.tokenizer = None
 
-    def _is_same_data(self, resumed: DataState) -> bool:
-        stored = [(record["sha256"], record["share"]) for record in resumed.records]
-        digests = map(migrate.digest_as_in, resumed.records, (source.tokens for source in self._opened))
-        return len(stored) == len(self._opened) and stored == list(zip(digests, self._shares, strict=True))
+    def _changed_sources(self, resumed: DataState) -> list[TokenizedSource]:
+        stored = zip(resumed.records, self._opened, strict=True)
+        return [source for record, source in stored if migrate.digest_as_in(record, source.tokens) != record["sha256"]]
 
     def _check_is_same_data(self, resumed: DataState) -> None:
-        if self._is_same_data(resumed):
-            return
-        if not migrate.names_documents(resumed.records[0]):  # Its cache has no hashes, so damage there looks the same.
-            for stem in {stem for source in self._opened for stem in source.tokens.stems}:
+        is_same_mix = self._shares == [record["share"] for record in resumed.records]
+        changed = self._changed_sources(resumed) if is_same_mix else []
+        if changed and not migrate.names_documents(resumed.records[0]):
+            # Its cache has no hashes, so damage there looks like other data.
+            for stem in {stem for source in changed for stem in source.tokens.stems}:
                 (self._folder.tokens / f"{stem}.bin").unlink(missing_ok=True)
             self._open_sources()
-        if not self._is_same_data(resumed):
+            changed = self._changed_sources(resumed)
+        if changed or not is_same_mix:
             before = resumed.spec.data
             raise ValueError(
                 f"data.path and data.tokenizer give other data than the checkpoint in {self._folder.path} was trained "

@@ -19,7 +19,7 @@ from jaxmuon.models.layers.experts.moe import Router
 from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
 from jaxmuon.models.settings import LossConfig
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
-from jaxmuon.training.cluster.layout import BATCH_AXES, SEQUENCE_AXES, Layout
+from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.cluster.mesh import linked_neighbours
 from jaxmuon.training.state import Stacks
 from jaxmuon.training.step.qk_clip import MAX_STATS, sow_largest_logits
@@ -243,6 +243,6 @@ def _last_output(outputs: tuple[PyTree, PyTree], targets: None) -> Array:
 
 
 def _mesh_axes(layout: Layout, mesh: Mesh | AbstractMesh, devices_per_host: int) -> MeshAxes:
-    tensor = tuple(name for name in SEQUENCE_AXES if mesh.shape[name] > 1)
+    tensor = ("tensor",) if layout.tensor > 1 else ()
     experts = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1) if layout.expert > 1 else ()
     return MeshAxes(tensor, experts, devices_per_host if experts and devices_per_host < mesh.size else None)

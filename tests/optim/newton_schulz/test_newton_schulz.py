@@ -65,19 +65,16 @@ def test_block_symmetric_products_give_the_exact_polynomial_on_sides_that_do_not
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("preset", "steps"), PRESET_STEPS)
-def test_no_choice_of_auto_lifts_the_largest_singular_value_by_5_percent(platform, preset, steps):
+@pytest.mark.parametrize(("shape", "blocks"), [((128, 128), 1), ((128, 384), 1), ((130, 512), 4)])
+def test_no_choice_of_auto_lifts_the_largest_singular_value_by_5_percent(preset, steps, shape, blocks):
+    """The smallest side that gets half precision is the hardest. Blocks this small stand in for large ones."""
     settings = NewtonSchulz(coefficients=preset, steps=steps)
-    # The smallest side that gets half precision is the hardest. Blocks this small stand in for large ones.
-    for shape, blocks in [((128, 128), 1), ((128, 384), 1), ((130, 512), 4)]:
-        iteration = dataclasses.replace(choose(settings, PLATFORMS[platform], shape), blocks=blocks)
-        x = hard_inputs(*shape)
-        got, exact = (
-            np.linalg.norm(result, 2, axis=(1, 2))
-            for result in (jax.jit(iteration)(x), through_singular_values(x, step_coefficients(settings)))
-        )
-        assert np.all(got < 1.05 * exact), (shape, blocks, got / exact)
+    x = hard_inputs(*shape)
+    exact = np.linalg.norm(through_singular_values(x, step_coefficients(settings)), 2, axis=(1, 2))
+    for iteration in {dataclasses.replace(choose(settings, own, shape), blocks=blocks) for own in PLATFORMS.values()}:
+        got = np.linalg.norm(jax.jit(iteration)(x), 2, axis=(1, 2))
+        assert np.all(got < 1.05 * exact), (iteration, got / exact)
 
 
 @pytest.mark.slow

@@ -339,7 +339,8 @@ def test_two_processes_wait_for_each_other_and_change_layout(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     commands = [[sys.executable, __file__, json.dumps([number, port, str(tmp_path)])] for number in range(2)]
-    processes = [subprocess.Popen(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}) for command in commands]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[1])}
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
     try:
         assert [process.wait(timeout=240) for process in processes] == [0, 0]
     finally:

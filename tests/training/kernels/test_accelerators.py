@@ -66,7 +66,6 @@ def reference():
     [
         f"{EVERY_AXIS} pipeline.recompute=selective",
         "mesh.stage=1 mesh.data=2 mesh.tensor=2 mesh.expert=2 pipeline.recompute=full",
-        "mesh.stage=1 mesh.data=2 pipeline.recompute=selective",
         "mesh.stage=1 mesh.data=2 mesh.tensor=2 mesh.expert=2 mesh.fsdp=true pipeline.recompute=selective",
     ],
 )

@@ -20,7 +20,7 @@ from jaxmuon.training.config.files import load_config
 
 NEXT_TOKEN_ONLY = "loss.indexer_weight=0 loss.balance_weight=0 loss.mtp_weight=0"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2"
-SLOW = ["moonlight", "kimi_k2", "glm4_moe", "qwen3", "qwen3_moe", "qwen2", "mistral"]
+SLOW = ["moonlight", "kimi_k2", "glm4_moe", "qwen3_moe", "qwen2", "mistral"]
 
 
 def started(folder, overrides):
@@ -47,7 +47,7 @@ def test_every_axis_gives_the_loss_and_gradient_of_transformers(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["moonlight", "glm4_moe", "qwen3_moe"])
+@pytest.mark.parametrize("case", ["glm4_moe", "qwen3_moe"])  # test_layouts.py has latent attention.
 def test_every_axis_gives_the_course_of_one_device(case, tmp_path):
     write_pair(tmp_path / "tokens", [(np.random.default_rng(0).integers(64, size=400), True)], 64)
     settings = {"model": {"pretrained": str(DATA / "families" / case)}, "data": {"path": str(tmp_path / "tokens")}}

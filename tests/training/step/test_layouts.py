@@ -33,8 +33,7 @@ ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
 LAYOUTS = [
     EVERY_AXIS,
-    "mesh.stage=1 mesh.tensor=2",
-    "mesh.stage=1 mesh.data=4 mesh.expert=2 batch.microbatches=2",
+    "mesh.stage=1 mesh.data=4 mesh.tensor=2 mesh.expert=4 batch.microbatches=2",
     "mesh.stage=2 pipeline.chunks_per_stage=4 pipeline.schedule=gpipe pipeline.recompute=none",  # One is empty.
     "mesh.stage=1 mesh.data=4 mesh.fsdp=true batch.microbatches=2",
     "mesh.stage=2 mesh.data=4 mesh.expert=2 mesh.fsdp=true batch.microbatches=2",

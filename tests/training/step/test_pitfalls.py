@@ -81,6 +81,7 @@ def test_one_infinite_gradient_skips_the_whole_step(monkeypatch):
 @pytest.mark.slow
 def test_unfrozen_weights_start_as_under_a_fresh_optimizer(tmp_path, capsys):
     settings = "mesh.stage=1 data.held_out=0 optimizer.name=adamw optimizer.weight_decay=0 optimizer.adam_eps=1e-20"
+    settings += " optimizer.schedule=constant"
     train(tmp_path, *settings.split(), "steps=4", 'optimizer.frozen={"head/*": true, "layers/1/*": true}')
     rate = train(tmp_path, *settings.split(), "steps=5")[-1]["learning_rate"]
     assert "Changed  optimizer.frozen.head/* from True to unset" in capsys.readouterr().out
