@@ -14,8 +14,9 @@ from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.training.checkpoint.checksums import MODULUS, checksums, host_checksum, slot_checksums
+from jaxmuon.training.checkpoint.failures import one_line, without_orbax_logs
 from jaxmuon.training.checkpoint.manifest import damaged, read_manifest
-from jaxmuon.training.checkpoint.storage import in_one_line, wait_for_all_processes
+from jaxmuon.training.checkpoint.storage import wait_for_all_processes
 from jaxmuon.training.migrate import V1_COUNT, V1_PARTS
 from jaxmuon.training.run_folder import NEW_FOLDER
 from jaxmuon.training.state import MODEL_PARTS, StateSpec, TrainState, from_parts, to_parts
@@ -233,12 +234,13 @@ class CheckpointReader:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            yield
+            with without_orbax_logs():
+                yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             check_path(self.path)
             if _NO_FAULT_OF_THE_FILES.search(str(error)):
-                raise OSError(f"{self.path} could not be read, and may well be whole. {in_one_line(error)}") from error
-            raise damaged(self.path, in_one_line(error)) from error
+                raise OSError(f"{self.path} could not be read, and may well be whole. {one_line(error)}") from None
+            raise damaged(self.path, one_line(error)) from None
 
 
 def _rule_with(second_moment: str | None, weight: str | None) -> str:

@@ -1,8 +1,6 @@
 """Writes the stacks as they are held, with Orbax."""
 
 import contextlib
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
+from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
 from jaxmuon.training.checkpoint.health import GoodStep
 from jaxmuon.training.checkpoint.manifest import FORMAT_VERSION, Lineage, Manifest
 from jaxmuon.training.checkpoint.restore import CheckpointReader
@@ -21,8 +20,6 @@ from jaxmuon.training.cluster.mesh import is_main_process
 from jaxmuon.training.state import KernelChoice, StateSpec, TrainState, to_parts, update_count
 from pipeline.checkpoint.paths import storage_path
 from pipeline.checkpoint.stored_stack import chunks_by_weight
-
-_SECONDS_TO_SETTLE = 30
 
 
 class CheckpointWriter:
@@ -61,6 +58,8 @@ class CheckpointWriter:
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),  # pyright: ignore[reportArgumentType]
             lightweight_initialize=True,
         )
+        self._quiet = contextlib.ExitStack()
+        self._quiet.enter_context(without_orbax_logs())
 
     def save(
         self,
@@ -116,7 +115,7 @@ class CheckpointWriter:
             self.wait()
         finally:
             self._background.shutdown(wait=False)
-            with contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
+            with self._quiet, contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
                 self._checkpointer.close()
             if is_main_process():
                 with contextlib.suppress(OSError):  # A failed save's files may be what fills the disk.
@@ -148,19 +147,11 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
-            _wait_for_orbax_threads()
+            wait_for_orbax_threads()
             raise OSError(
                 f"Saving step {step} in {self._folder} failed. Earlier checkpoints are whole, and the same command "
-                f"resumes from the latest. {storage.in_one_line(error)}"
-            ) from error
-
-
-def _wait_for_orbax_threads() -> None:
-    """When one of a save's threads fails, Orbax leaves the others writing, and clean-up would race with them."""
-    deadline = time.monotonic() + _SECONDS_TO_SETTLE
-    for thread in threading.enumerate():
-        if thread.is_alive() and type(thread).__module__.startswith("orbax."):
-            threading.Thread.join(thread, max(deadline - time.monotonic(), 0))  # Its own would raise its error.
+                f"resumes from the latest. {one_line(error)}"
+            ) from None
 
 
 def _context(folder: Path, spec: StateSpec) -> ocp.Context:

@@ -97,8 +97,3 @@ def is_fuse_mount(folder: Path) -> bool:
 def wait_for_all_processes(name: str) -> None:
     """Unlike a collective, it uses no device, so any thread may call it, and the wait may be long."""
     multihost.get_barrier_sync_fn()(key=f"jaxmuon:{name}", timeout_ms=1000 * TIMEOUT_SECONDS)
-
-
-def in_one_line(error: Exception) -> str:
-    """So that the last line of a failure has both the path and the cause."""
-    return " ".join(str(error).split())
