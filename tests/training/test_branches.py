@@ -41,7 +41,7 @@ def parent(root):
 def targets_of(overrides):
     """Those of all a run's steps. Nothing is compiled."""
     with open_trainer(load_config("glm5-tiny", overrides)) as run:
-        return [x for step in range(run._steps) for x in run._batches[step][:, 1:].ravel().tolist()]
+        return [x for step in range(run._total_steps) for x in run._batches[step][:, 1:].ravel().tolist()]
 
 
 def test_milestones_are_never_dropped(parent):

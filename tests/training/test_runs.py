@@ -250,7 +250,7 @@ def test_a_recipes_later_choice_does_not_change_a_run_under_way(tmp_path):
                 f"init_from={folder}",
                 "mesh={stage: 1, data: 1, tensor: 1, expert: 1}",
                 "pipeline.chunks_per_stage=1",
-                "loss.mtp_depths=0",
+                "loss.mtp_depths=1",
             ],
         ).loss.mtp_input
         == "before_norm"

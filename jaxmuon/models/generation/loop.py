@@ -25,7 +25,7 @@ def generate(
     model: Any,
     input_ids: Any,
     max_tokens: int | None = None,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_p: float | None = None,
     key: Any = None,
     *,
@@ -46,6 +46,7 @@ def generate(
         max_tokens: The most that are added to a row. By default 32, or fewer if the generation config says so or the
             model has no more positions.
         temperature: Divides the logits. At 0 the likeliest token is chosen, and `top_p`, `top_k` and `key` do nothing.
+            By default it is 0, unless `top_p` or `top_k` asks for sampling.
         top_p: Samples among the fewest likeliest tokens that have this probability in all.
         key: A JAX random key, which sampling needs.
         attention_mask: 1 for a token and 0 for padding, on either side. Each row goes on as it would alone.

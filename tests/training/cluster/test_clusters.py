@@ -171,6 +171,7 @@ def failing_plugin(monkeypatch):
         return cpus
 
     monkeypatch.setattr(jax, "devices", fall_back)
+    monkeypatch.setattr(devices, "_has_cuda_plugin", lambda: True)
 
 
 @pytest.mark.parametrize("command", ["train glm5-tiny", "check"])
