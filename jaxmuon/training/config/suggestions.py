@@ -74,9 +74,9 @@ def suggestions(key: str, names: Collection[str]) -> list[str]:
     elsewhere = [name for name in candidates if _last(name) == last]
     if elsewhere:
         return elsewhere
-    # A word more or less makes another setting: `min_learning_rate` is no slip for `learning_rate`.
-    as_many_words = {_last(name) for name in candidates if _last(name).count("_") == last.count("_")}
-    words = difflib.get_close_matches(last, as_many_words, cutoff=0.88)
+    # Another first word, or one more, makes another setting: `min_learning_rate` is no slip for `learning_rate`.
+    alike = {word for word in map(_last, candidates) if word[:1] == last[:1] and word.count("_") == last.count("_")}
+    words = difflib.get_close_matches(last, alike, cutoff=0.8)
     close = [name for name in candidates if _last(name) in words]
     return [name for name in close if _section(name) == section] or [name for name in close if "_" in _last(name)]
 
