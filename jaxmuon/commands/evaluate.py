@@ -40,7 +40,7 @@ from jaxmuon.training.config.settings import Config, LayoutSettings
 from jaxmuon.training.config.specs import data_spec, step_spec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.lineage import position_at_end
-from jaxmuon.training.inputs.sampling import Sampler, describe_source
+from jaxmuon.training.inputs.sampling import Sampler, describe_source, new_sampler
 from jaxmuon.training.inputs.sources import (
     SourceFiles,
     TokenizedSource,
@@ -101,7 +101,7 @@ def open_evaluation(
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxmuon-eval-")))
             opened = [open_source(own, tokenizer, config.data, cache, earlier) for own in found]
             check_tokens(opened, tokenizer, config.model.vocab_size, earlier)
-            sampler = Sampler(config.data, "best_fit" if config.model.keeps_documents_apart else "one_a_row")
+            sampler = new_sampler(data_spec(config))
             sources = _samples(sampler, opened)
             if not past_max_positions:
                 _check_positions(config, saved and saved.manifest, sources.values())

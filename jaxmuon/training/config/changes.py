@@ -28,7 +28,8 @@ _FREE_IN_A_BRANCH = (
 # These say where the same run lies and how it is computed. Its data is compared by the tokens.
 _SAME_RESULT = (
     *("output_dir", "init_from", "kernels", "mesh.", "pipeline.", "batch.microbatches", "checkpoint."),
-    *("model.pretrained", "model.revision", "data.path", "data.tokenizer", "data.max_dropped_fraction"),
+    *("model.pretrained", "model.revision", "data.path", "data.tokenizer"),
+    *("data.max_dropped_fraction", "data.assume_unseen"),
 )
 
 

@@ -42,6 +42,7 @@ class DataConfig(Settings):
     chat_template_kwargs: dict[str, pydantic.JsonValue] = Field(default_factory=dict)
     ignored_fields: list[Name] = Field(default_factory=list)
     max_dropped_fraction: Fraction = 0.01
+    assume_unseen: bool = False
 
     @property
     def has_documents(self) -> bool:

@@ -14,7 +14,7 @@ from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.lineage import position_at_end, position_at_start
 from jaxmuon.training.inputs.position import DataPosition, inherited_position
-from jaxmuon.training.inputs.sampling import Sampler, Samples, describe_source, has_targets
+from jaxmuon.training.inputs.sampling import Sampler, Samples, describe_source, has_targets, new_sampler
 from jaxmuon.training.inputs.sources import (
     SourceFiles,
     TokenizedSource,
@@ -181,19 +181,24 @@ class Dataset:
         elif self._resumed:
             sampler = Sampler(data, self._resumed.records[0]["read"][-1]["packing"])
         else:
-            sampler = Sampler(data, "best_fit" if model.keeps_documents_apart else "one_a_row")
+            sampler = new_sampler(self._spec)
+        if model.keeps_documents_apart or not data.has_documents:
+            return sampler
+        name = model.model_type
         advice = (
             "If its attention and positions follow batch.documents, give its family `keeps_documents_apart = True`."
         )
-        if model.keeps_documents_apart or not data.has_documents:
-            return sampler
         if data.format == "chat" and sampler.packing == "one_a_row":
-            self.warnings.append(f"Each chat has a row of its own, as {model.model_type} may mix them. {advice}")
-        elif self._resumed:
-            self.warnings.append(f"Rows are packed as the run began, but {model.model_type} may mix them. {advice}")
-        else:
-            raise ValueError(f"data.mask_documents is true, but {model.model_type} does not say that it can. {advice}")
-        return sampler
+            self.warnings.append(f"Each chat has a row of its own, as {name} may mix them. {advice}")
+            return sampler
+        if data.format == "chat":
+            raise ValueError(
+                f"{self._folder.path} has several chats in a row, but {name} does not say that it keeps them apart. "
+                f"{advice} If not, branch from it with init_from, which gives each chat a row of its own."
+            )
+        raise ValueError(
+            f"data.mask_documents is true, but {name} does not say that it can. {advice} If not, set it to false."
+        )
 
     def _split_sources(self) -> None:
         parent = self._parent
@@ -230,10 +235,12 @@ class Dataset:
 
     def _branching_from(self, parent: DataState, earlier: DataPosition, fresh: list[Cursor]) -> DataPosition:
         records = parent.records
-        if earlier.unknown or len(earlier.cursors) < len(records):
-            self.warnings.append(
-                "init_from's run kept no list of its documents, and not all its data is where it was. What is scored "
-                "here could not be compared with that."
+        is_scoring = self._spec.data.held_out or self._spec.eval_data
+        if earlier.unknown and is_scoring and not self._spec.data.assume_unseen:
+            raise ValueError(
+                "init_from's run, or one before it, kept no list of its documents, and not all its data is where it "
+                "was. So what is scored here may have been trained on. Put that data back, or if it has none of "
+                "these documents, set data.assume_unseen=true."
             )
         is_same_mix = self._shares == [record["share"] for record in records] and len(earlier.cursors) == len(records)
         is_same_seed = self._spec.seed == parent.spec.seed

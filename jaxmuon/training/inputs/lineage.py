@@ -21,15 +21,16 @@ def position_at_end(stored: DataState, own: Sequence[TokenizedSource], cache: Pa
     cursors = _stored_cursors(records, stored.folder)
     wanted = {record["sha256"] for record, found in zip(records, cursors, strict=True) if found is None}
     tokens = _find_by_sampled_digest(wanted, stored, own, cache)
+    count = len(stored.records)
     unknown = []
     for n, record in enumerate(records):
         if cursors[n] is not None:
             continue
-        if record["sha256"] in tokens:
+        # Only a run's own settings tell what it read of a source that has no cursors.
+        if record["sha256"] in tokens and ("read" in record or n < count):
             cursors[n] = _old_cursors(record, n, tokens[record["sha256"]], stored)
-        elif "read" in record:
+        else:
             unknown.append(record)
-    count = len(stored.records)
     mixed = stored.mixed + stored.step * stored.spec.batch_size
     return DataPosition([x for x in cursors[:count] if x], mixed, [x for x in cursors[count:] if x], unknown)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxmuon.data import Catalog, Chats, ChatSource, Corpus, Counts, Excerpt, Packing, Source, TextSource
 from jaxmuon.data.sampling.holding_out import History, Split, hold_out, longest_trained, trainable, unseen_from
 from jaxmuon.training.config.settings import DataConfig
+from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.sources import TokenizedSource
 
 
@@ -141,6 +142,11 @@ class Sampler(NamedTuple):
                 f"data.seq_len = {self.data.seq_len}. Set data.seq_len={whole} to hold them{shorter}, or "
                 f"data.max_dropped_fraction={math.ceil(100 * dropped) / 100} to do without them."
             )
+
+
+def new_sampler(spec: DataSpec) -> Sampler:
+    """For data that no run has begun with."""
+    return Sampler(spec.data, "best_fit" if spec.tokens.keeps_documents_apart else "one_a_row")
 
 
 def has_targets(source: Source) -> bool:

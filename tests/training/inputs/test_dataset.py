@@ -17,6 +17,7 @@ from jaxmuon.cli import main
 from jaxmuon.data.files import stamps
 from jaxmuon.data.text import cache as text_cache
 from jaxmuon.data.text import pairs
+from jaxmuon.models.families.glm5 import Glm5Config
 from jaxmuon.training.config.files import load_config, stored_config
 from jaxmuon.training.run_folder import RunFolder
 
@@ -107,6 +108,26 @@ def test_a_parent_of_version_2_is_known_by_its_cache_once_its_files_have_changed
     parent = as_parent(RunFolder("run"), manifest, 3)
     with pytest.raises(ValueError, match="an earlier one trains on"):
         Phase(*settings, "data.path=a.jsonl", "eval.data.b=moved.jsonl", name="branch", parent=parent)
+
+
+def test_a_parent_whose_documents_are_lost_lets_no_descendant_score_unless_the_user_vouches():
+    settings, manifest = stored_run("text")
+    Path("b.jsonl").unlink()
+    write_records("a.jsonl", [{"text": f"Another text, number {n}"} for n in range(20)])
+    parent = as_parent(RunFolder("run"), manifest, 3)
+    with pytest.raises(ValueError, match=r"may have been trained on.*data\.assume_unseen=true"):
+        Phase(*settings, "data.path=a.jsonl", name="branch", parent=parent)
+    unscored = Phase(*settings, "data.path=a.jsonl", "data.held_out=0", name="branch", parent=parent)
+    with pytest.raises(ValueError, match="or one before it"):
+        unscored.branch(*settings, "data.path=a.jsonl")
+    assert len(unscored.branch(*settings, "data.path=a.jsonl", "data.assume_unseen=true").data.held_out[0])
+
+
+def test_packed_chats_do_not_go_on_in_a_model_that_may_mix_them(monkeypatch):
+    _, manifest = stored_run("chat")
+    monkeypatch.setattr(Glm5Config, "keeps_documents_apart", False)
+    with pytest.raises(ValueError, match=r"has several chats in a row.*keeps_documents_apart = True"):
+        dataset(stored_config(manifest.config), RunFolder("run"), manifest)
 
 
 def test_the_damaged_cache_of_a_run_of_version_2_is_made_again():
