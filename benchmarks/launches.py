@@ -1,8 +1,8 @@
 """What one operation of a compiled program costs on an H100.
 
 A launch takes the longest of its bytes at 3 TB/s, its cuBLAS FLOPs at 800 TFLOP/s, and 2 µs. The FLOPs of cuDNN and of
-our own kernels are added to that at 500 TFLOP/s. Every operand counts as read once, so caches, the passes of a sort and
-contended atomics are all left out.
+our own kernels are added to that at 500 TFLOP/s. FP8 doubles both rates. Every operand counts as read once, so caches,
+the passes of a sort and contended atomics are all left out.
 """
 
 import collections
@@ -77,12 +77,17 @@ def compute(op: Instruction) -> Launch:
         axes = json.loads(gemm.attribute(r'"lhs_contracting_dimensions":(\[.*?\])'))
         flops = 2 * result.size * math.prod(left.dims[int(axis)] for axis in axes)
         rate = HALF_RATE if left.dtype != "f32" else FLOAT32_RATE if "HIGHEST" in gemm.attributes else TF32_RATE
+        rate *= _speedup(gemm)
         moved = sum(x.bytes for x in gemm.operands) + result.bytes
         return Launch(op, "cuBLAS", moved, flops, max(flops / rate, moved / MEMORY_RATE, LAUNCH_SECONDS))
     moved = _fusion_bytes(inner) if op.opcode == "fusion" else _operand_bytes(op)
     flops = _kernel_flops(op) if op.opcode == "custom-call" else 0
-    seconds = max(moved / MEMORY_RATE, LAUNCH_SECONDS) + flops / KERNEL_RATE
+    seconds = max(moved / MEMORY_RATE, LAUNCH_SECONDS) + flops / (KERNEL_RATE * _speedup(op))
     return Launch(op, "kernel" if flops else op.opcode, moved, flops, seconds)
+
+
+def _speedup(product: Instruction) -> int:
+    return 2 if any(x.results and x.results[0].dtype.startswith("f8") for x in product.operands) else 1
 
 
 def _operand_bytes(op: Instruction) -> float:
@@ -112,7 +117,8 @@ def _kernel_flops(op: Instruction) -> float:
         all_heads = max(x.size for x in operands[:2])  # One side may have a single head.
         return int(sweep[1]) * all_heads * (length + 128)
     if "grouped matmul" in op.scope:  # Every tile counts as used.
-        tiles = [x for x in operands if len(x.dims) < 4]
+        in_float8 = [x.results[0] for x in op.operands if x.results[0].dtype.startswith("f8")]
+        tiles = in_float8[::2] or [x for x in operands if len(x.dims) < 4]  # In FP8, each comes before its weights.
         contracted = tiles[:1] if len(op.results[0].dims) == 4 else tiles  # The weights' gradient has two sides.
         used = EVEN_LOAD if "/round/" in op.scope else 1
         return 2 * sum(x.size for x in contracted) * op.results[0].dims[-1] * used

@@ -1,7 +1,7 @@
 """The `Pipeline` class."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -65,6 +65,8 @@ class Pipeline:
             layer's weights are gathered each time that it runs, and its gradient is reduce-scattered at once.
         in_place: The paths of weights that their layers can take as an `InStack` as well as an array. They get the
             array under FSDP, and in bfloat16 on a CPU.
+        prepare: By the paths of some of those, a function of a device's whole stack, such as one that quantises it. It
+            runs once a step, and not for each microbatch. Like layers must share it.
 
     Example:
         >>> import jax
@@ -105,6 +107,7 @@ class Pipeline:
         constants: PyTree = (),
         shard_weights: bool | Literal["layer"] = False,
         in_place: Collection[str] = (),
+        prepare: Mapping[str, Callable[[Array], PyTree]] | None = None,
     ) -> None:
         for name, count in {"microbatches": microbatches, "chunks_per_stage": chunks_per_stage}.items():
             if not isinstance(count, int) or count < 1:
@@ -131,6 +134,9 @@ class Pipeline:
         self._storage = Storage(split_layers, stage_of_layer, mesh, specs or {}, fsdp_over)
         _check_axes(mesh, {STAGE, *batch_axes, *layer_axes}, self._storage)
         in_place_stacks = self._storage.whole_stacks("in_place", in_place)
+        prepare = prepare or {}
+        if not self._storage.whole_stacks("prepare", prepare) <= in_place_stacks:
+            raise ValueError("prepare names a weight that in_place does not. Add it there.")
         self._plan = PipelinePlan(
             layers=split_layers,
             chunks=chunk_of_layer,
@@ -146,6 +152,7 @@ class Pipeline:
             is_unrolled=suits_unrolling(mesh, policy),
             gathered_by_layer=self._storage.fsdp_axes if shard_weights == "layer" else {},
             in_place=frozenset() if shard_weights == "layer" else in_place_stacks,
+            prepare={self._storage.places[path].stack: function for path, function in prepare.items()},
         )
         self._modes = Modes(self._plan)
         self._readers = {keywords_of(loss_fn, 2), *(layer.keywords for layer in split_layers)}

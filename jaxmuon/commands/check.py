@@ -21,7 +21,7 @@ from jaxmuon.io.console import show
 from jaxmuon.models.family import family_of
 from jaxmuon.training.cluster.launch import load_together
 from jaxmuon.training.cluster.layout import Layout
-from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, one_device_mesh, own_rows
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, one_device_mesh
 from jaxmuon.training.cluster.sync import check_same_settings, raise_on_all_hosts
 from jaxmuon.training.config.files import read_settings, revised, validated
 from jaxmuon.training.config.settings import Config, MeshConfig, PipelineConfig
@@ -31,12 +31,12 @@ from jaxmuon.training.kernels.choice import Chooser, goes_by_time
 from jaxmuon.training.step.train_step import TrainStep
 
 # For the loss, the gradient's norm, and the loss after the update. In bfloat16, rounding reroutes some tokens.
-STEP_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}
+STEP_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03, "float8": 0.1}
 # With no config, the full-size recipe's architecture on one device. `_small_config` gives it sizes.
 _RECIPE = "glm5-744b-muon"
 _DENSE_RECIPE = "llama-1b"  # It uses the kernels that the other does not.
 _ONE_DEVICE = (
-    "mesh={stage: 1, data: 1, tensor: 1, expert: 1}",
+    "mesh={stage: 1, data: 1, context: 1, tensor: 1, expert: 1}",
     "pipeline={chunks_per_stage: 1, recompute: selective}",
     "loss.mtp_depths=1",
 )
@@ -134,7 +134,7 @@ def _small_config(settings: dict[str, Any], unit: int) -> Config:
     microbatches = 2
     changes = {
         "model": model | {"pretrained": None, "num_hidden_layers": layers},
-        "data": {"seq_len": math.lcm(8 * unit, mesh.tensor)},
+        "data": {"seq_len": math.lcm(8 * unit, mesh.context * mesh.tensor)},
         "batch": {"size": microbatches * mesh.replicas, "microbatches": microbatches},
         "optimizer": {"learning_rate": 3e-3, "warmup_steps": 0, "lr_ratio": {}, "frozen": {}},
     }
@@ -159,7 +159,7 @@ def _two_steps(train_step: TrainStep) -> np.ndarray:
     spec = train_step.spec
     seq_len = spec.batch.seq_len
     samples = np.random.default_rng(0).integers(spec.model.vocab_size, size=(spec.batch.size, seq_len + 1))
-    own = samples[own_rows(train_step.abstract_batch)].astype(np.int32)
+    own = samples[train_step.own_rows()].astype(np.int32)
     in_two = [pack_text(np.split(sample, [seq_len // 3]), seq_len) for sample in own]
     tokens = train_step.shard_batch(stack(in_two) if spec.batch.has_documents else own)
     state, first = train_step.step(train_step.init(), tokens)

@@ -25,7 +25,7 @@ from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.cluster.launch import Join, load_together
 from jaxmuon.training.cluster.layout import ONE_DEVICE
 from jaxmuon.training.cluster.logger import log, logging_to_console
-from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, own_rows
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process
 from jaxmuon.training.cluster.sync import check_same, check_same_settings, main_process_first, raise_on_all_hosts
 from jaxmuon.training.config.files import (
     outline_layout,
@@ -243,7 +243,7 @@ def _score(train_step: TrainStep, weights: CheckpointReader | PretrainedWeights,
         params, model_state = pretrained_stacks(train_step.pipe, weights)
         state = TrainState(params, model_state, None)
     size = train_step.spec.batch.size
-    rows = own_rows(train_step.abstract_batch)
+    rows = train_step.own_rows()
     scores = {}
     for name, source in sources.items():
         batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")

@@ -134,6 +134,11 @@ class ModelConfig(Settings):
 
     def for_training(self, seq_len: int, loss: LossConfig) -> Self:
         """The config that the trainer builds. Raises `ValueError` if the model cannot be trained so."""
+        if loss.z_weight:
+            raise ValueError(
+                f"loss.z_weight is set, but {self.model_type} has a loss of its own. Set it to 0, or if that loss "
+                "reads it, give the family a for_training that returns self."
+            )
         return self
 
     def as_trained(self, seq_len: int, loss: LossConfig) -> Self:
@@ -183,6 +188,13 @@ class ModelConfig(Settings):
     def sharded_sizes(self) -> dict[str, dict[str, int]]:
         """For `mesh.tensor` and `mesh.expert`, the settings that must divide among those devices."""
         return {"tensor": {}, "expert": {}}
+
+    def sent_for_context(self, devices: int, tensor: int) -> float | None:
+        """For a token of its stripe, the numbers that one of so many `devices` sends in a block's forward pass.
+
+        None means that the family cannot share a sequence. One that can computes only `axes.own_stripe` of each row.
+        """
+        return None
 
     @classmethod
     def small_sizes(cls, unit: int, tensor: int, expert: int) -> dict[str, Any]:

@@ -24,5 +24,6 @@ class LossConfig(Settings):
     mtp_input: MtpInput = "before_norm"
     balance_weight: NonNegativeFloat = 1e-4
     indexer_weight: NonNegativeFloat = 1.0
+    z_weight: NonNegativeFloat = 0.0
     expert_bias_rate: NonNegativeFloat = 1e-3
     dense_attention: bool = False

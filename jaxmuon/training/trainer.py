@@ -20,7 +20,7 @@ from jaxmuon.training.cluster.compilation_cache import caching_programs
 from jaxmuon.training.cluster.launch import load_together
 from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.cluster.logger import log, logging_to_console
-from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process, own_rows
+from jaxmuon.training.cluster.mesh import build_mesh, devices_for, is_main_process
 from jaxmuon.training.cluster.signals import deferred_signals
 from jaxmuon.training.cluster.sync import (
     check_same,
@@ -147,7 +147,7 @@ class Trainer:
 
         self._data = data = data or self._open_data(data_spec(config))
         self._lineage = start.lineage(spec.schedule, data)
-        rows = own_rows(self._train_step.abstract_batch)
+        rows = self._train_step.own_rows()
         with raise_on_all_hosts():
             self._batches = data.batches(rows)
             self._validation = Validation(data.held_out, data.validation, config.batch.size, config.eval.batches, rows)

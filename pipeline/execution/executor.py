@@ -37,6 +37,7 @@ class PipelinePlan(NamedTuple):
         constants: The weights that layers may close over.
         gathered_by_layer: The stacks that an executor holds as shards, as it does their gradients (FSDP).
         in_place: The stacks whose layers can read them in place.
+        prepare: For some of those, a function that is applied once a step.
     """
 
     layers: Sequence[Layer]
@@ -53,6 +54,7 @@ class PipelinePlan(NamedTuple):
     is_unrolled: bool
     gathered_by_layer: Mapping[str, FsdpAxis]
     in_place: frozenset[str]
+    prepare: Mapping[str, Callable[[Array], PyTree]]
 
 
 class StepArguments(NamedTuple):
@@ -103,6 +105,7 @@ class Executor(abc.ABC):
         self.tied = {place.stack for place in plan.storage.places.values() if place.stage is None}
         held = select(self.params | self.state, plan.in_place)
         self.in_place = {stack for stack, array in held.items() if not is_slow_to_slice(array)}
+        self._prepared = {stack: prepare(held[stack]) for stack, prepare in select(plan.prepare, self.in_place).items()}
         self.programs, self.types = trace_programs(
             plan.layers,
             plan.storage,
@@ -156,7 +159,8 @@ class Executor(abc.ABC):
         """Those of `stacks` that are not sliced, as `LayerArguments` holds them."""
         held = select(self.params | self.state, [stack for stack in stacks if stack in self.in_place])
         slots = {stack: vary(jnp.int32(0 if stack in self.tied else slot), self.axes) for stack in held}
-        return select(self._zero_gradients(), held), {stack: StackAndSlot(held[stack], slots[stack]) for stack in held}
+        whole = {stack: StackAndSlot(held[stack], slots[stack], self._prepared.get(stack)) for stack in held}
+        return select(self._zero_gradients(), held), whole
 
     def _all_gather(self, shards: dict[str, Any]) -> dict[str, Any]:
         """One layer's variables, whole."""

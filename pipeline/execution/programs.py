@@ -221,7 +221,7 @@ def _pure_function(
         broadcast: Broadcast,
     ) -> tuple[PyTree, PyTree, Stacked]:
         whole_stacks = {name: held for name, held in state.items() if isinstance(held, StackAndSlot)}
-        in_place = {name: InStack(stack, slot, params.get(name)) for name, (stack, slot) in whole_stacks.items()}
+        in_place = {name: InStack(x.stack, x.slot, params.get(name), x.prepared) for name, x in whole_stacks.items()}
         variables = params | state | in_place
         aux_loss = 0
         if aux and not is_first:

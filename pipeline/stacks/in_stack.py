@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 
 class StackAndSlot(NamedTuple):
@@ -11,6 +11,7 @@ class StackAndSlot(NamedTuple):
 
     stack: Array
     slot: Int[Array, ""]
+    prepared: PyTree = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +27,7 @@ class InStack:
         sink: None if the variable is frozen, and else a float32 array that is shaped like the stack and gets the
             gradient. Its value means nothing. The gradients so far are the cotangent of whatever the layer leaves in
             this attribute. So a `jax.custom_vjp` that returns the sink as it is can add to them in place.
+        prepared: What the variable's function in `Pipeline(prepare=...)` has made of the stack, if it has one.
 
     Example:
         A layer that needs no kernel can leave the sink where it is:
@@ -42,3 +44,4 @@ class InStack:
     stack: Array
     slot: Int[Array, ""]
     sink: Array | None
+    prepared: PyTree = None

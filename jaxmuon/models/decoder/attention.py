@@ -53,6 +53,10 @@ class GroupedAttentionConfig(DecoderConfig):
     def flops_per_key(self) -> int:
         return 6 * self.num_attention_heads * 2 * self.head_size
 
+    def sent_for_context(self, devices: int, tensor: int) -> float:
+        key_heads = max(self.key_value_heads / tensor, devices)
+        return 2 * (self.num_attention_heads / tensor + key_heads) * self.head_size * (1 - 1 / devices)
+
     def sharded_sizes(self) -> dict[str, dict[str, int]]:
         sizes = super().sharded_sizes()
         sizes["tensor"]["num_key_value_heads"] = self.key_value_heads
@@ -107,6 +111,9 @@ class LatentAttentionConfig(DecoderConfig):
 
     def flops_per_key(self) -> int:
         return 6 * self.num_attention_heads * (self.qk_nope_head_dim + self.qk_rope_head_dim + self.v_head_dim)
+
+    def sent_for_context(self, devices: int, tensor: int) -> float:
+        return (devices - 1) * (self.kv_lora_rank + self.qk_rope_head_dim)
 
     @classmethod
     def small_sizes(cls, unit: int, tensor: int, expert: int) -> dict[str, Any]:
@@ -177,6 +184,9 @@ class IndexerConfig(DecoderConfig):
         indexer = (2 * earlier_keys + 4 * read_keys) * self.index_n_heads * self.index_head_dim
         indexers = blocks - (self.indexer_types or ()).count("shared")
         return blocks * read_keys * self.flops_per_key() + indexers * indexer
+
+    def sent_for_context(self, devices: int, tensor: int) -> float:
+        return (super().sent_for_context(devices, tensor) or 0) + (devices - 1) * self.index_head_dim
 
     def sharded_sizes(self) -> dict[str, dict[str, int]]:
         sizes = super().sharded_sizes()

@@ -121,7 +121,10 @@ class DecoderConfig(ModelConfig):
         )
 
     def choose_objective(self, loss: LossConfig) -> objective.Objective:
-        return objective.NextToken(self.block_count(loss) - self.num_hidden_layers, loss.mtp_weight)
+        return objective.NextToken(self.block_count(loss) - self.num_hidden_layers, loss.mtp_weight, loss.z_weight)
+
+    def for_training(self, seq_len: int, loss: LossConfig) -> Self:
+        return self
 
     def pipeline_layers(self, model: Any, loss: LossConfig) -> dict[str, PipelineLayer]:
         return objective.decoder_layers(model, self.choose_objective(loss), loss, self.shared_keys())

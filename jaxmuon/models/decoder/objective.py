@@ -76,10 +76,14 @@ class Objective(Protocol):
 
 
 class NextToken(NamedTuple):
-    """The cross-entropy of the next token, and with `mtp_weight` the mean of that of `mtp_depths` further ones."""
+    """The cross-entropy of the next token, and with `mtp_weight` the mean of that of `mtp_depths` further ones.
+
+    Each has PaLM's z-loss (arXiv 2204.02311) added, times `z_weight`.
+    """
 
     mtp_depths: int
     mtp_weight: float
+    z_weight: float = 0.0
 
     def prepare(self, batch: Batch) -> MtpBatch:
         """A deeper target counts as it does for the next token's loss, if it lies in the same row and document."""
@@ -93,13 +97,16 @@ class NextToken(NamedTuple):
     def loss(
         self, hidden: Hidden, head: Head | Embedding, batch: MtpBatch, depth: Int[Array, ""]
     ) -> tuple[Scalar, dict[str, Scalar]]:
-        weights = batch.weights[:, depth]
-        loss = token_loss(head, hidden, _advance(batch.targets, depth), weights / weights.size)
-        lm_loss = jnp.where(depth == 0, loss, 0)
+        targets, weights = head.axes.own_stripe((_advance(batch.targets, depth), batch.weights[:, depth]))
+        losses = token_loss(head, hidden, targets, weights / weights.size, self.z_weight)
+        is_next = depth == 0
+        terms = {"lm_loss": jnp.where(is_next, losses.cross_entropy, 0)}
+        if self.z_weight:
+            terms["z_loss"] = jnp.where(is_next, losses.z, 0)
         if not self.mtp_depths:
-            return lm_loss, {"lm_loss": lm_loss}
-        mtp_loss = jnp.where(depth == 0, 0, loss / self.mtp_depths)
-        return lm_loss + self.mtp_weight * mtp_loss, {"lm_loss": lm_loss, "mtp_loss": mtp_loss}
+            return losses.total, terms
+        terms["mtp_loss"] = jnp.where(is_next, 0, losses.cross_entropy / self.mtp_depths)
+        return jnp.where(is_next, 1, self.mtp_weight / self.mtp_depths) * losses.total, terms
 
 
 def decoder_layers(
@@ -160,6 +167,7 @@ def balance_experts(biases: dict[str, Array], stats: Mapping[str, Any], loss: Lo
 
 def _embed(shared_keys: int | None, embed: Embedding, tokens: Tokens, batch: MtpBatch) -> Carry:
     is_sparse = shared_keys is not None and shared_keys < tokens.shape[1]
+    tokens = embed.axes.own_stripe(tokens)
     selected = jnp.full((*tokens.shape, shared_keys), NO_KEY, jnp.int32) if is_sparse else None
     return Carry(embed(tokens), jnp.float32(0), jnp.int32(0), selected)
 
@@ -201,7 +209,7 @@ def _score(objective: Objective, head: Head | Embedding, branch: Branch, batch: 
 
 def _embed_next(embed: Embedding, carry: Carry, batch: MtpBatch) -> Branch:
     carry = carry._replace(depth=carry.depth + 1)
-    return carry, embed(_advance(batch.tokens, carry.depth, batch.documents))
+    return carry, embed(embed.axes.own_stripe(_advance(batch.tokens, carry.depth, batch.documents)))
 
 
 def _project(projection: MtpProjection, branch: Branch, batch: MtpBatch) -> Carry:

@@ -1,5 +1,7 @@
 """What an attention layer gives QK-Clip (Kimi K2, arXiv 2507.20534): its largest logits, and the way to shrink them."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
@@ -23,6 +25,11 @@ class ClippableAttention(nnx.Module):
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         """By path, factors on the last axis of weights that multiply each head's logits by at most its `gamma`."""
         raise NotImplementedError
+
+    def attention_options(self, scale: float) -> dict[str, Any]:
+        """For sparse attention."""
+        axes = self.axes
+        return {"scale": scale, "head_axes": axes.tensor, "context": axes.context, "with_peaks": self.sows_logits}
 
     def attend_to_all(
         self,

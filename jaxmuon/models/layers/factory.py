@@ -57,7 +57,7 @@ class WeightFactory:
         bias: bool = False,
         muon_split: int | Sequence[int] | None = None,
     ) -> Linear:
-        return Linear(
+        linear = Linear(
             n_in,
             n_out,
             use_bias=bias,
@@ -67,3 +67,5 @@ class WeightFactory:
             dot_general=project,
             rngs=self.rngs,
         )
+        linear.is_large = bool(len(sharding))  # What is worth sharding. The others give narrow latents.
+        return linear

@@ -1,5 +1,8 @@
 """Grouped-query attention (GQA, arXiv 2305.13245)."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -10,12 +13,13 @@ from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Indexer, mean_without_padding
 from jaxmuon.models.layers.mixer import MixerOutput
 from jaxmuon.models.layers.norm import RMSNorm
-from jaxmuon.models.layers.rope import Rope
+from jaxmuon.models.layers.rope import Rope, own_positions
 from jaxmuon.models.ops.attention.cached import cached_attention
-from jaxmuon.models.ops.attention.causal import Documents
+from jaxmuon.models.ops.attention.causal import Documents, Heads, Keys, MaxLogits, Mixed, Values
 from jaxmuon.models.ops.attention.key_selection import TopKIndices
 from jaxmuon.models.ops.attention.sparse import masked_attention
 from jaxmuon.models.ops.recompute import NARROW, named
+from jaxmuon.models.ops.stripes import heads_to_stripes, stripes_to_heads
 
 
 class GroupedAttention(ClippableAttention):
@@ -77,8 +81,9 @@ class GroupedAttention(ClippableAttention):
         if self.q_norm and self.k_norm:
             queries = self.q_norm(queries)
             keys = self.k_norm(keys)
-        queries = self.rope(queries, cache or documents)
-        keys = self.rope(keys, cache or documents)
+        places = cache or own_positions(documents, seq, self.axes)
+        queries = self.rope(queries, places)
+        keys = self.rope(keys, places)
 
         index, selected = self.indexer(x, whole, documents, cache) if self.indexer else (None, selected)
         scale = self.head_size**-0.5
@@ -88,15 +93,16 @@ class GroupedAttention(ClippableAttention):
             mixed = cached_attention(queries, keys, values, cache.visible(self.sliding_window), selected, scale=scale)
             losses = peaks = None
         elif index is None and selected is None:
-            window = self.sliding_window if seq > (self.sliding_window or seq) else None
-            mixed, peaks = self.attend_to_all(queries, keys, values, documents, scale, window)
+            attend = self._attend_by_heads if self.axes.context else self._attend_in_window
+            mixed, peaks = attend(queries, keys, values, documents, scale)
             losses = None
         else:
-            options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
+            keys, values = self.axes.gather_context((keys, values))
+            options = self.attention_options(scale)
             mixed, losses, peaks = masked_attention(queries, keys, values, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        return MixerOutput(output, mean_without_padding(losses, documents), selected)
+        return MixerOutput(output, mean_without_padding(losses, self.axes.own_stripe(documents)), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         if self.q_norm:  # It would undo any scaling of the projection, and all heads share its gain.
@@ -106,3 +112,25 @@ class GroupedAttention(ClippableAttention):
         factors = {"q_proj": columns} if shares_keys else dict.fromkeys(("q_proj", "k_proj"), jnp.sqrt(columns))
         weights = ("kernel", "bias") if self.q_proj.use_bias else ("kernel",)
         return {f"{projection}/{weight}": factor for projection, factor in factors.items() for weight in weights}
+
+    def _attend_in_window(
+        self, queries: Heads, keys: Keys, values: Values, documents: Documents | None, scale: float
+    ) -> tuple[Mixed, MaxLogits | None]:
+        seq = queries.shape[1]
+        window = self.sliding_window if seq > (self.sliding_window or seq) else None
+        return self.attend_to_all(queries, keys, values, documents, scale, window)
+
+    def _attend_by_heads(
+        self, queries: Heads, keys: Keys, values: Values, documents: Documents | None, scale: float
+    ) -> tuple[Mixed, MaxLogits | None]:
+        """The devices that share the sequence each take all of it for some of the heads, so that kernels fit it."""
+        group: Any = self.axes.context
+        heads = queries.shape[2]
+        groups = keys.shape[2]
+        # Each device needs whole key heads. Where the query heads do not divide either, empty ones make up the count.
+        copies = heads // groups if heads % group.size else group.size // math.gcd(groups, group.size)
+        keys, values = (jnp.repeat(x, copies, axis=2) for x in (keys, values))
+        padding = [(0, 0), (0, 0), (0, -heads % group.size), (0, 0)]
+        queries, keys, values = (stripes_to_heads(jnp.pad(x, padding), group) for x in (queries, keys, values))
+        results = self._attend_in_window(queries, keys, values, documents, scale)
+        return jax.tree.map(lambda x: heads_to_stripes(x, group)[:, :, :heads], results)

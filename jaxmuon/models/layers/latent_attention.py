@@ -12,7 +12,7 @@ from jaxmuon.models.layers.factory import Hidden, WeightFactory
 from jaxmuon.models.layers.indexer import Indexer, mean_without_padding
 from jaxmuon.models.layers.mixer import MixerOutput
 from jaxmuon.models.layers.norm import RMSNorm
-from jaxmuon.models.layers.rope import Positions, Rope
+from jaxmuon.models.layers.rope import Positions, Rope, own_positions
 from jaxmuon.models.ops.attention.cached import cached_latent_attention
 from jaxmuon.models.ops.attention.causal import Documents, Heads
 from jaxmuon.models.ops.attention.key_selection import TopKIndices
@@ -25,7 +25,7 @@ _LATENT_EPS = 1e-6  # transformers fixes this, whatever rms_norm_eps says.
 class LatentAttention(ClippableAttention):
     """Attention whose keys and values are projected up from one narrow latent for each token.
 
-    Devices that split the heads exchange the latents, and not the input.
+    Devices that split the heads or the sequence exchange the latents, and not the input.
 
     Args:
         hidden: The width of the input and the output.
@@ -85,8 +85,9 @@ class LatentAttention(ClippableAttention):
         query_input = self.axes.all_gather(
             self.q_a_layernorm(named(NARROW, self.q_a_proj(x))) if self.query_rank else x
         )
-        queries = self._queries(query_input, cache or documents)
-        latents = self._latents(x, cache or documents)
+        places = cache or own_positions(documents, query_input.shape[1], self.axes)
+        queries = self._queries(query_input, places)
+        latents = self.axes.gather_context(self._latents(x, places))
         _, _, heads, query_size = queries.shape
         up = self.kv_b_proj.weight().reshape(self.key_value_rank, heads, -1)
 
@@ -96,16 +97,16 @@ class LatentAttention(ClippableAttention):
             latents = cache.extend("latents", latents)
             mixed = cached_latent_attention(queries, latents, up, cache.visible(), selected, scale=scale)
             losses = peaks = None
-        elif index is None and selected is None:
+        elif index is None and selected is None and self.axes.context is None:
             keys, values = expand_latents(latents, up, query_size)
             (mixed, peaks) = self.attend_to_all(queries, keys, values, documents, scale)
             losses = None
         else:
-            options = {"scale": scale, "head_axes": self.axes.tensor, "with_peaks": self.sows_logits}
+            options = self.attention_options(scale)
             mixed, losses, peaks = sparse_attention(queries, latents, up, index, selected, documents, **options)
         self.sow_logits(peaks)
         output = named(NARROW, self.axes.reduce_scatter(self.o_proj(jax.lax.collapse(mixed, 2))))
-        return MixerOutput(output, mean_without_padding(losses, documents), selected)
+        return MixerOutput(output, mean_without_padding(losses, self.axes.own_stripe(documents)), selected)
 
     def clip_factors(self, gamma: PerHead) -> dict[str, Array]:
         """The rotary key serves all heads, so the rotary query takes the whole factor."""

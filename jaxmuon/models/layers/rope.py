@@ -2,20 +2,30 @@
 
 import dataclasses
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 import pydantic
 from jaxtyping import Array, Float, Int
 
+from jaxmuon.models.axes import MeshAxes
 from jaxmuon.models.layers.cache import LayerCache
 from jaxmuon.models.limits import Length, Scale
 from jaxmuon.models.ops.attention.causal import Documents, Heads
 from jaxmuon.models.settings import Settings
 
 Pairs = Float[Array, "batch seq heads pairs"]
-Positions = Documents | LayerCache | None
+
+
+class StripePositions(NamedTuple):
+    """Those of this device's stripe of sequences of this `length`."""
+
+    positions: Int[Array, "batch stripe"]
+    length: int
+
+
+Positions = Documents | LayerCache | StripePositions | None
 """What gives tokens their positions. With None, each row counts from 0."""
 _Mscale = Annotated[float, pydantic.Field(ge=0, le=1e9)]
 
@@ -102,7 +112,7 @@ class Rope:
         return self.config.rope_type == "dynamic" and seq > self.max_positions
 
     def _turn(self, u: Pairs, v: Pairs, places: Positions) -> tuple[Pairs, Pairs]:
-        seq = places.length if isinstance(places, LayerCache) else u.shape[1]
+        seq = places.length if isinstance(places, LayerCache | StripePositions) else u.shape[1]
         positions = jnp.arange(seq) if places is None else places.positions
         angles = positions.astype(jnp.float32)[..., None, None] * self._frequencies(seq).astype(np.float32)
         cos, sin = (_amplitude(self.config) * wave(angles) for wave in (jnp.cos, jnp.sin))
@@ -134,6 +144,15 @@ class Rope:
                 high = min(math.ceil(slow), 2 * count - 1)
                 slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
         return plain * (1 - slowed + slowed / factor)
+
+
+def own_positions(documents: Documents | None, stripe_length: int, axes: MeshAxes) -> Positions:
+    """Those of the tokens that this device computes."""
+    if axes.context is None:
+        return documents
+    length = stripe_length * axes.context.size
+    positions = jnp.arange(length)[None] if documents is None else documents.positions
+    return StripePositions(axes.own_stripe(positions), length)
 
 
 def _amplitude(rope: RopeConfig) -> float:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmuon.models.axes import MeshAxes
 from jaxmuon.models.batch import LossWeights, Tokens
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.ops.cross_entropy import cross_entropy
+from jaxmuon.models.ops.cross_entropy import Losses, cross_entropy
 from jaxmuon.models.weights import is_in_stack
 
 Logits = Float[Array, "batch seq vocab"]
@@ -67,13 +67,15 @@ def logits(x: Hidden, vectors: Vectors) -> Logits:
     return jnp.einsum("...d,vd->...v", x, vectors, preferred_element_type=jnp.float32)
 
 
-def token_loss(head: Head | Embedding, x: Hidden, targets: Tokens, weights: LossWeights) -> Float[Array, ""]:
-    """The sum of the targets' cross-entropies, each times its weight."""
+def token_loss(
+    head: Head | Embedding, x: Hidden, targets: Tokens, weights: LossWeights, z_weight: float = 0.0
+) -> Losses:
+    """The sums of the targets' losses, each times its weight."""
     axes = head.axes
     vectors = head.vectors
     rows = jax.lax.collapse(axes.all_gather(x), 0, 2)
     places = _local(targets, len(vectors), axes)
-    return cross_entropy(rows, vectors, places.ravel(), weights.ravel(), axes.tensor)
+    return cross_entropy(rows, vectors, places.ravel(), weights.ravel(), axes.tensor, z_weight)
 
 
 def _local(tokens: Tokens, count: int, axes: MeshAxes) -> Tokens:

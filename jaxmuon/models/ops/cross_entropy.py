@@ -6,7 +6,7 @@ computes them too, a block of tokens at a time, and logits are neither saved nor
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,27 +26,44 @@ Normalizer = tuple[Float[Array, "*tokens"], Float[Array, "*tokens"]]
 _FEWEST_TOKENS = 256  # In a block.
 
 
+class Losses(NamedTuple):
+    """Only the `total` has a gradient. `z` is the squared log of the softmax's normaliser."""
+
+    total: Loss
+    cross_entropy: Loss
+    z: Loss
+
+
 @jax.named_scope("cross-entropy")
 def cross_entropy(
-    x: Rows, vectors: Vectors, targets: Targets, weights: Weights, vocab_axes: tuple[str, ...] = ()
-) -> Loss:
-    """The weighted sum of the tokens' losses, in float32. The weights get no gradient.
+    x: Rows,
+    vectors: Vectors,
+    targets: Targets,
+    weights: Weights,
+    vocab_axes: tuple[str, ...] = (),
+    z_weight: float = 0.0,
+) -> Losses:
+    """The weighted sums of the tokens' losses, in float32. The weights get no gradient.
 
     Devices along `vocab_axes` each hold one run of the vocabulary, and `targets` count from the start of this one's.
     """
     varying = varying_axes((x, vectors, targets, weights))
     x, vectors, targets = vary((x, vectors, targets), varying)
-    return _loss(vocab_axes, x, vectors, targets, vary(jax.lax.stop_gradient(weights), varying - set(vocab_axes)))
+    weights = vary(jax.lax.stop_gradient(weights), varying - set(vocab_axes))
+    total, *terms = _losses(vocab_axes, z_weight, x, vectors, targets, weights)
+    return Losses(total, *jax.lax.stop_gradient(terms))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _loss(axes: tuple[str, ...], x: Rows, vectors: Vectors, targets: Targets, weights: Weights) -> Loss:
-    return _forward(axes, x, vectors, targets, weights)[0]  # The compiler drops the gradients.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _losses(
+    axes: tuple[str, ...], z_weight: float, x: Rows, vectors: Vectors, targets: Targets, weights: Weights
+) -> Losses:
+    return _forward(axes, z_weight, x, vectors, targets, weights)[0]  # The compiler drops the gradients.
 
 
 def _forward(
-    axes: tuple[str, ...], x: Rows, vectors: Vectors, targets: Targets, weights: Weights
-) -> tuple[Loss, tuple[Rows, Vectors]]:
+    axes: tuple[str, ...], z_weight: float, x: Rows, vectors: Vectors, targets: Targets, weights: Weights
+) -> tuple[Losses, tuple[Rows, Vectors]]:
     # With as many tokens as the width, a block's logits are as large as the head's gradient, which each block rewrites.
     count = math.ceil(len(x) / max(x.shape[1], _FEWEST_TOKENS))
     size = math.ceil(len(x) / count)
@@ -55,39 +72,44 @@ def _forward(
         padding = [(0, count * size - len(x))] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(count, size, *array.shape[1:])
 
-    def add_block(d_vectors: Vectors, block: tuple[Rows, Targets, Weights]) -> tuple[Vectors, tuple[Loss, Rows]]:
+    def add_block(d_vectors: Vectors, block: tuple[Rows, Targets, Weights]) -> tuple[Vectors, tuple[Array, Rows]]:
         rows, targets, weights = block
         logits = jnp.einsum("td,vd->tv", rows, vectors, preferred_element_type=jnp.float32)
-        losses, d_logits = _softmax_loss(logits, targets, axes)
+        terms, d_logits = _softmax_loss(logits, targets, axes, z_weight)
         d_logits = (weights[:, None] * d_logits).astype(vectors.dtype)
         d_vectors += jnp.einsum("tv,td->vd", d_logits, rows, preferred_element_type=jnp.float32)
-        return d_vectors, (jnp.sum(weights * losses), (d_logits @ vectors).astype(x.dtype))
+        return d_vectors, (jnp.sum(weights * terms, axis=1), (d_logits @ vectors).astype(x.dtype))
 
     blocks = cut(x), cut(targets), cut(weights)
-    d_vectors, (losses, d_rows) = jax.lax.scan(add_block, jnp.zeros_like(vectors, jnp.float32), blocks)
+    d_vectors, (terms, d_rows) = jax.lax.scan(add_block, jnp.zeros_like(vectors, jnp.float32), blocks)
     gradients = jax.lax.collapse(d_rows, 0, 2)[: len(x)], d_vectors.astype(vectors.dtype)
-    return losses.sum(), named(PRODUCT, gradients)
+    cross_entropy, z = terms.sum(0)
+    return Losses(cross_entropy + z_weight * z, cross_entropy, z), named(PRODUCT, gradients)
 
 
-def _backward(axes: tuple[str, ...], gradients: tuple[Rows, Vectors], cotangent: Loss) -> tuple[Any, ...]:
-    return *((cotangent * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+def _backward(axes: tuple[str, ...], z_weight: float, gradients: tuple[Rows, Vectors], d: Losses) -> tuple[Any, ...]:
+    return *((d.total * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 
-_loss.defvjp(_forward, _backward)
+_losses.defvjp(_forward, _backward)
 
 
 def _softmax_loss(
-    logits: Float[Array, "tokens vocab"], targets: Targets, axes: tuple[str, ...]
-) -> tuple[Float[Array, " tokens"], Float[Array, "tokens vocab"]]:
-    """Each token's loss, and its gradient."""
+    logits: Float[Array, "tokens vocab"], targets: Targets, axes: tuple[str, ...], z_weight: float
+) -> tuple[Float[Array, "2 tokens"], Float[Array, "tokens vocab"]]:
+    """Each token's cross-entropy and z-loss, and the gradient of their weighted sum."""
     own_largest, own_total = jax.lax.platform_dependent(logits, cuda=_in_one_pass, default=_in_two_passes)
     largest = jax.lax.pmax(own_largest, axes) if axes else own_largest
     own = logits.at[jnp.arange(len(logits)), targets].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     total, target = jax.lax.psum((own_total * jnp.exp(own_largest - largest), own), axes)
     log_total = jnp.log(total)
+    log_normalizer = largest + log_total
     # A second exponential, in place of a division of the first, which would have to be stored in between.
-    probabilities = jnp.exp(logits - (largest + log_total)[:, None])
-    return log_total + (largest - target), probabilities - (targets[:, None] == jnp.arange(logits.shape[1]))
+    d_logits = jnp.exp(logits - log_normalizer[:, None])
+    if z_weight:
+        d_logits *= 1 + 2 * z_weight * log_normalizer[:, None]
+    d_logits -= targets[:, None] == jnp.arange(logits.shape[1])
+    return jnp.stack([log_total + (largest - target), log_normalizer**2]), d_logits
 
 
 def _in_two_passes(logits: Float[Array, "tokens vocab"]) -> Normalizer:

@@ -25,9 +25,18 @@ def operand_spec(shape: tuple[int, int], index: Callable[..., Any]) -> plgpu.Blo
 
 def load_by_row(ref: Ref, shape: tuple[int, int]) -> jax.Array:
     """A vector in shared memory, repeated along the rows of a tile that is laid out as `wgmma` leaves its results."""
+    return _repeated(ref, shape, axis=0)
+
+
+def load_by_column(ref: Ref, shape: tuple[int, int]) -> jax.Array:
+    """The same with an entry for each column."""
+    return _repeated(ref, shape, axis=1)
+
+
+def _repeated(ref: Ref, shape: tuple[int, int], axis: int) -> jax.Array:
     index = [()] if "idx" in inspect.signature(plgpu.load).parameters else []  # jax 0.10 asks for one.
-    vector = plgpu.load(ref, *index, layout=plgpu.Layout.WGMMA.reduce(1))
-    return jax.lax.broadcast_in_dim(vector, shape, [0])
+    vector = plgpu.load(ref, *index, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
+    return jax.lax.broadcast_in_dim(vector, shape, [axis])
 
 
 def store_tile(tile: jax.Array, out: Ref, *, add: bool = False) -> None:

@@ -1,10 +1,13 @@
-"""The product in a linear layer."""
+"""The product in a linear layer, as it is or in FP8."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from jaxmuon.models.ops.float8 import Rounded
+from jaxmuon.models.ops.varying import vary, varying_axes
 
 
 def project(
@@ -26,3 +29,40 @@ def project(
     if x.size > len(kernel) or len(kernel) % 2 or x.dtype != jnp.float32:
         return whole()
     return jax.lax.platform_dependent(cpu=by_halves, default=whole)
+
+
+def project_in_float8(x: Float[Array, "*batch n_in"], kernel: Float[Array, "n_in n_out"], *_: Any, **__: Any) -> Array:
+    """The same with both operands rounded, as are those of the two products of the backward pass."""
+    operands = x.reshape(-1, len(kernel)), kernel
+    return _float8_product(*vary(operands, varying_axes(operands))).reshape(*x.shape[:-1], -1)
+
+
+def _by_rows(x: Float[Array, "rows columns"]) -> Rounded:
+    """cuBLAS has no scales inside a sum that XLA can ask for, so a block is a whole row or column."""
+    return Rounded.of(x, (1, x.shape[1]))
+
+
+def _by_columns(x: Float[Array, "rows columns"]) -> Rounded:
+    return Rounded.of(x, (len(x), 1))
+
+
+def _multiply(left: Rounded, right: Rounded, dtype: Any) -> Array:
+    # Below the highest precision, Hopper adds FP8 products with only 14 bits.
+    product = jnp.matmul(left.values, right.values, precision="highest", preferred_element_type=dtype)
+    return (product * left.scales * right.scales).astype(dtype)
+
+
+def _rounded_product(x: Float[Array, "rows n_in"], kernel: Float[Array, "n_in n_out"]) -> Array:
+    return _multiply(_by_rows(x), _by_columns(kernel), x.dtype)
+
+
+_float8_product = jax.custom_vjp(_rounded_product)
+
+
+def _float8_backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = operands
+    d_x = _multiply(_by_rows(cotangent), _by_rows(kernel).transposed(), x.dtype)
+    return d_x, _multiply(_by_columns(x).transposed(), _by_columns(cotangent), kernel.dtype)
+
+
+_float8_product.defvjp(lambda x, kernel: (_rounded_product(x, kernel), (x, kernel)), _float8_backward)

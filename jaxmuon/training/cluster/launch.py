@@ -100,7 +100,7 @@ def _devices_each(asked: LayoutSettings, processes: int) -> int | None:
     mesh = asked.mesh
     if mesh.stage == "auto" or mesh.data == "auto":
         return None
-    each, spare = divmod(mesh.stage * mesh.data * mesh.tensor, processes)
+    each, spare = divmod(mesh.stage * mesh.data * mesh.context * mesh.tensor, processes)
     return None if spare else each
 
 

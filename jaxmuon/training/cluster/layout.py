@@ -23,11 +23,11 @@ AXES = (
     Axis("expert", splits_batch=True),
     Axis("tensor"),
 )
-"""Neighbouring devices lie along the last."""
+"""Neighbouring devices lie along the last. `mesh.context` groups neighbours along the batch axes."""
 
 AXIS_NAMES = tuple(axis.name for axis in AXES)
 BATCH_AXES = tuple(axis.name for axis in AXES if axis.splits_batch)
-ONE_DEVICE = {**dict.fromkeys(AXIS_NAMES, 1), "fsdp": False}
+ONE_DEVICE = {**dict.fromkeys(AXIS_NAMES, 1), "context": 1, "fsdp": False}
 """As the section `mesh`."""
 
 
@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     chunks_per_stage: int = 1
     recompute: str = "full"
     schedule: str = "1f1b"
+    context: int = 1
 
     @classmethod
     def smallest(cls, asked: LayoutSettings) -> Self:
@@ -54,9 +55,14 @@ class Layout(NamedTuple):
         return cls(**mesh, microbatches=asked.batch.microbatches, **asked.pipeline.model_dump())
 
     @property
+    def replicas(self) -> int:
+        """The devices that compute with the same dense weights, each on other tokens."""
+        return self.data * self.context
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        """Along `AXES`. The setting `expert` takes the tensor axis, and the rest from the data axis."""
-        return self.stage, self.expert_replicas, self.data // self.expert_replicas, self.tensor
+        """Along `AXES`. The setting `expert` takes the tensor axis, and the rest from the replicas."""
+        return self.stage, self.expert_replicas, self.replicas // self.expert_replicas, self.tensor
 
     @property
     def devices(self) -> int:
@@ -65,12 +71,12 @@ class Layout(NamedTuple):
     @property
     def microbatch_share(self) -> float:
         """Of a batch's activations, the share that a device holds for one microbatch."""
-        return 1 / (self.data * self.microbatches * self.tensor)
+        return 1 / (self.replicas * self.microbatches * self.tensor)
 
     @property
     def expert_replicas(self) -> int:
-        """How many of the data-parallel replicas hold the same experts."""
-        return self.data // max(self.expert // self.tensor, 1)
+        """How many of the replicas hold the same experts."""
+        return self.replicas // max(self.expert // self.tensor, 1)
 
     @property
     def mesh_settings(self) -> MeshConfig:
@@ -104,11 +110,12 @@ def resolve_layout(asked: LayoutSettings, devices: int) -> Layout:
 
 
 def _filling(asked: LayoutSettings, stages: int, devices: int) -> Layout:
-    replicas, spare = divmod(devices, stages * asked.mesh.tensor)
+    replicas, spare = divmod(devices, stages * asked.mesh.context * asked.mesh.tensor)
     if spare or not replicas:
+        context = f" times mesh.context = {asked.mesh.context}" if asked.mesh.context > 1 else ""
         raise ValueError(
             f"mesh.data is auto, but {devices} devices do not divide into replicas of mesh.stage = {stages} times "
-            f"mesh.tensor = {asked.mesh.tensor}. Set those two to multiply to a divisor of {devices}."
+            f"mesh.tensor = {asked.mesh.tensor}{context}. Set those to multiply to a divisor of {devices}."
         )
     mesh = dict(asked.mesh) | {"stage": stages, "data": replicas}
     try:

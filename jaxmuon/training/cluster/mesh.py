@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
-from jaxtyping import Int, PyTree
 
 from jaxmuon.training.cluster.devices import MAX_CPU_DEVICES, start_devices
 from jaxmuon.training.cluster.layout import AXES, AXIS_NAMES, Layout, resolve_layout
@@ -51,8 +50,9 @@ def mesh_for(layout: Layout, devices: list[Any]) -> Mesh:
         own = math.ceil(layout.devices / jax.process_count())
         can_simulate = devices[0].platform == "cpu" and is_too_few and own <= MAX_CPU_DEVICES
         advice = f" Or set JAX_NUM_CPU_DEVICES={own} before JAX is first used." if can_simulate else ""
+        context = f", mesh.context = {layout.context}" if layout.context > 1 else ""
         raise ValueError(
-            f"mesh.stage = {layout.stage}, mesh.data = {layout.data} and mesh.tensor = {layout.tensor} make "
+            f"mesh.stage = {layout.stage}, mesh.data = {layout.data}{context} and mesh.tensor = {layout.tensor} make "
             f"{layout.devices} devices, but there are {len(devices)} ({devices[0].platform}). Set them to multiply to "
             f"{len(devices)}.{advice}"
         )
@@ -110,10 +110,3 @@ def _island(device: Any) -> int:
 def is_main_process() -> bool:
     """Of several processes, only one logs and writes the run's own files."""
     return jax.process_index() == 0
-
-
-def own_rows(abstract_batch: PyTree) -> Int[np.ndarray, " rows"]:
-    """The rows of a batch that this process's devices hold."""
-    batch = jax.tree.leaves(abstract_batch)[0]
-    held = batch.sharding.addressable_devices_indices_map(batch.shape).values()
-    return np.unique([np.arange(batch.shape[0])[index[0]] for index in held if index])

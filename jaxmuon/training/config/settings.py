@@ -68,6 +68,7 @@ class BatchConfig(Settings):
 class MeshConfig(Settings):
     stage: Parts | Literal["auto"] = 1
     data: Parts | Literal["auto"] = 1
+    context: Parts = 1
     tensor: Parts = 1
     expert: Parts = 1
     fsdp: bool = False
@@ -75,18 +76,21 @@ class MeshConfig(Settings):
     @property
     def replicas(self) -> int:
         """`data`, or while that is `auto`, the fewest that `expert` allows."""
-        return max(self.expert // self.tensor, 1) if self.data == "auto" else self.data
+        return self.expert // math.gcd(self.expert, self.context * self.tensor) if self.data == "auto" else self.data
 
     def as_overrides(self) -> list[str]:
-        sizes = [f"mesh.{axis}={size}" for axis, size in self.model_dump(exclude={"fsdp"}).items()]
+        unused = {"fsdp"} if self.context > 1 else {"fsdp", "context"}
+        sizes = [f"mesh.{axis}={size}" for axis, size in self.model_dump(exclude=unused).items()]
         return [*sizes, "mesh.fsdp=true"] if self.fsdp else sizes
 
     @pydantic.model_validator(mode="after")
     def _check_expert(self) -> Self:
-        if self.expert > 1 and (self.expert % self.tensor or self.replicas * self.tensor % self.expert):
+        peers = self.replicas * self.context
+        if self.expert > 1 and (self.expert % self.tensor or peers * self.tensor % self.expert):
+            context = f" times mesh.context = {self.context}" if self.context > 1 else ""
             raise ValueError(
                 f"expert is {self.expert}, but must be 1, or mesh.tensor = {self.tensor} times a divisor of mesh.data "
-                f"= {self.data}. Set mesh.expert to {self.tensor * math.gcd(self.replicas, self.expert)}."
+                f"= {self.data}{context}. Set mesh.expert to {self.tensor * math.gcd(peers, self.expert)}."
             )
         return self
 
@@ -194,7 +198,7 @@ class Config(Settings):
     tokens: PositiveFloat | None = None
     epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     kernels: KernelMode | dict[str, KernelMode] = "auto"
     model: pydantic.SerializeAsAny[ModelConfig]
     data: DataConfig
@@ -258,6 +262,22 @@ class Config(Settings):
                         f"{key} is {size}, which does not divide among mesh.{axis} = {parts} devices. Set it to "
                         f"{_round_up(size, parts)}, or mesh.{axis} to {math.gcd(parts, *sizes.values())}."
                     )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_context(self) -> Self:
+        context = self.mesh.context
+        tensor = self.mesh.tensor
+        seq_len = self.data.seq_len
+        if context > 1 and self.model.sent_for_context(context, tensor) is None:
+            raise ValueError(f"mesh.context is {context}, but {self.model.model_type} cannot use it. Set it to 1.")
+        if seq_len % (context * tensor):
+            shards = f" times mesh.tensor = {tensor}" if tensor > 1 else ""
+            raise ValueError(
+                f"data.seq_len is {seq_len}, which does not divide among mesh.context = {context}{shards} devices. Set "
+                f"it to {_round_up(seq_len, context * tensor)}, or mesh.context to "
+                f"{math.gcd(context, seq_len // tensor)}."
+            )
         return self
 
 

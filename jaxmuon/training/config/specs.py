@@ -40,6 +40,11 @@ class StepSpec(NamedTuple):
     kernels: str | Mapping[str, str]
     seed: int
 
+    @property
+    def compute_dtype(self) -> str:
+        """That of weights and activations, outside any products in FP8."""
+        return "bfloat16" if self.dtype == "float8" else self.dtype
+
     def with_batch_size(self, size: int) -> "StepSpec":
         return self._replace(batch=self.batch._replace(size=size))
 

@@ -30,6 +30,7 @@ _SYNONYMS = {
     "batch.microbatches": "num_microbatches gradient_accumulation_steps grad_accum grad_accum_steps",
     "mesh.stage": "pp pipeline_parallel_size pipeline_model_parallel_size num_stages",
     "mesh.data": "dp data_parallel_size",
+    "mesh.context": "cp context_parallel_size",
     "mesh.tensor": "tp tensor_parallel_size tensor_model_parallel_size",
     "mesh.expert": "ep expert_parallel_size expert_model_parallel_size",
     "pipeline.recompute": "remat remat_policy gradient_checkpointing activation_checkpointing",

@@ -71,7 +71,7 @@ class CostModel:
         self._traced = traced.layout
         self._seq_len = traced.spec.batch.seq_len
         self._traced_sequences = traced.spec.batch.size * self._traced.microbatch_share
-        self._itemsize = jnp.dtype(traced.spec.dtype).itemsize
+        self._itemsize = jnp.dtype(traced.spec.compute_dtype).itemsize
         self._flops_per_token = traced.model.flops_per_token
         sizes = bytes_per_device(traced, traced.profile.held)
         self._moments = sizes["optimizer_state"] / sizes["weights"]
@@ -79,6 +79,7 @@ class CostModel:
         self._trained_share = trained / traced.model.parameter_count
         self._blocks = traced.spec.model.block_count(traced.spec.loss)
         self._routings = collections.Counter((router.kernel.shape[0], router.chosen) for router in traced.model.routers)
+        self._family = traced.spec.model
         self._sent_on_tensor_axis = sum(layer.traffic.get(("tensor",), 0) for layer in self._layers)
         self._stages = functools.cache(self._cut)
         self._counts = functools.cache(self._count)
@@ -92,7 +93,7 @@ class CostModel:
         gathered_layers = 2 if layout.fsdp else 0
         working = max(layer.working + gathered_layers * layer.weights for layer in self._layers)
         saved = self._saved_on_first_stage(layout) * self._activation_scale(layout, batch_size)
-        return _FLOAT32 * (1 + self._moments) * shard + stepped + saved + working * self._traced.tensor / layout.tensor
+        return _FLOAT32 * (1 + self._moments) * shard + stepped + saved + working * self._working_scale(layout)
 
     def traffic(self, layout: Layout, batch_size: int, devices_per_host: int) -> dict[str, int]:
         """The bytes that a device sends in a step along each axis of the mesh, without the optimizer's."""
@@ -104,10 +105,11 @@ class CostModel:
         # Each device of a tensor group sends its share of the activations to every other.
         peers = (layout.tensor - 1) / max(traced.tensor - 1, 1)
         gradient_bytes = _FLOAT32 * self._trained_share
-        all_reduced = 2 * replicated * (1 - 1 / layout.data) * gradient_bytes
+        all_reduced = 2 * replicated * (1 - 1 / layout.replicas) * gradient_bytes
         sent = {
             "stage": 2 * layout.chunks_per_stage * scale * between_chunks if layout.stage > 1 else 0,
             "data": (whole - shard) * (gathers * self._itemsize + reductions * gradient_bytes) + all_reduced,
+            "context": self._sent_for_context(layout, batch_size),
             "tensor": self._sent_on_tensor_axis * scale * peers / layout.stage,
             "expert": sum(self._exchange(layout, batch_size, devices_per_host)),
         }
@@ -115,9 +117,8 @@ class CostModel:
 
     def step_seconds(self, layout: Layout, batch_size: int, target: Target) -> float:
         """A model that is good enough to rank layouts. Only FSDP's traffic overlaps computation."""
-        devices = layout.stage * layout.data * layout.tensor
         whole, _, _, routed_share = self._parameters(layout)
-        flops = self._flops_per_token * batch_size * self._seq_len / devices * _RECOMPUTED[layout.recompute]
+        flops = self._flops_per_token * batch_size * self._seq_len / layout.devices * _RECOMPUTED[layout.recompute]
         # Each microbatch reads the weights in both passes, and adds to their gradients.
         weight_bytes = layout.microbatches * whole * 2 * (self._itemsize + _FLOAT32)
         computing = (flops / _MATMUL_EFFICIENCY + weight_bytes * _FLOPS_PER_BYTE) / target.peak_flops
@@ -142,7 +143,7 @@ class CostModel:
         """The bytes of tokens that a device sends to the experts and back in a step: within hosts, and between them."""
         if self._traced.expert == self._traced.tensor:  # Any exchange is then among what was traced on that axis.
             return 0, 0
-        tokens = batch_size * self._seq_len / (layout.data * layout.tensor)
+        tokens = batch_size * self._seq_len / (layout.replicas * layout.tensor)
         within = between = 0.0
         for (width, chosen), layers in self._routings.items():
             size = layers / layout.stage * tokens * width * self._itemsize
@@ -150,6 +151,17 @@ class CostModel:
             within += near * size
             between += far * size
         return within, between
+
+    def _sent_for_context(self, layout: Layout, batch_size: int) -> float:
+        """In the forward pass, again to recompute it, and in the backward pass."""
+        if layout.context == 1:
+            return 0
+        tokens = batch_size * self._seq_len / layout.replicas
+        numbers = self._family.sent_for_context(layout.context, layout.tensor) or 0
+        return 3 * self._blocks / layout.stage * tokens * numbers * self._itemsize
+
+    def _working_scale(self, layout: Layout) -> float:
+        return self._traced.tensor * self._traced.context / (layout.tensor * layout.context)
 
     def _slowdown_by_bubble(self, layout: Layout) -> float:
         """Microbatches enter in groups of one for each stage."""
@@ -181,7 +193,7 @@ class CostModel:
         for (variable, _), slots in zip(self._stacks, slots_by_stack, strict=True):
             declared = declaration_of(variable)
             is_routed = declared.active_share < 1
-            parts, replicas = (layout.expert, layout.expert_replicas) if is_routed else (layout.tensor, layout.data)
+            parts, replicas = (layout.expert, layout.expert_replicas) if is_routed else (layout.tensor, layout.replicas)
             axes = itertools.zip_longest(variable.shape, declared.sharding)
             shape = [size // parts if mesh_axes else size for size, mesh_axes in axes]
             count = slots * math.prod(shape)
@@ -223,10 +235,11 @@ def _link_rates(layout: Layout, target: Target, routed_share: float) -> dict[str
         """A ring leaves a host through the network links of all its members there."""
         return link if size * stride <= host else min(link, network * max(host // stride, 1))
 
-    dense = ring(layout.data, layout.tensor)
+    dense = ring(layout.replicas, layout.tensor)
     routed = ring(layout.expert_replicas, layout.expert)
     return {
-        "stage": link if layout.stage * layout.data * layout.tensor <= host else network,
+        "stage": link if layout.devices <= host else network,
         "data": 1 / ((1 - routed_share) / dense + routed_share / routed),
+        "context": ring(layout.context, layout.tensor),
         "tensor": ring(layout.tensor, 1),
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxmuon.training.cluster.hardware import Target
+from jaxmuon.training.cluster.hardware import Target, without_float8
 from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.cluster.mesh import abstract_mesh
 from jaxmuon.training.config.files import dotted
@@ -22,6 +22,8 @@ HEADROOM = 0.95
 _MOST_TRACES = 7  # Each takes seconds.
 _MOST_CHUNKS_PER_STAGE = 12
 _MOST_TENSOR = 8
+_LONGEST_UNSHARED = 8192  # Up to this length, the other axes divide a layer's work at less cost than `mesh.context`.
+_SHORTEST_STRIPE = 2048
 _LONGEST_COMPILATION_SECONDS = 600  # A layout that would take longer ranks below all others.
 _RECOMPUTE = "selective", "partial", "full"
 
@@ -83,7 +85,9 @@ class LayoutSearch:
                 proposals.append(
                     Proposal(layout, batch_size, self._overrides(layout, batch_size), peak, seconds[layout])
                 )
-                remaining = [other for other in remaining if other.shape != layout.shape]
+                remaining = [
+                    other for other in remaining if (other.shape, other.context) != (layout.shape, layout.context)
+                ]
             else:  # The rough figure misses at least as much of a layout whose microbatches are as large.
                 missed = peak - rough[layout]
                 share = layout.microbatch_share
@@ -92,23 +96,37 @@ class LayoutSearch:
 
     def _layouts(self, devices: int, batch_size: int) -> Iterator[Layout]:
         most = self._spec.model.most_chunks(self._spec.loss)
-        for tensor, stage in itertools.product(_divisors(math.gcd(devices, self._tensor_unit)), _divisors(devices)):
-            data, spare = divmod(devices, stage * tensor)
-            if spare or batch_size % data or stage > most or tensor > _MOST_TENSOR:
+        seq_len = self._spec.batch.seq_len
+        tensors = _divisors(math.gcd(devices, self._tensor_unit))
+        for context, tensor, stage in itertools.product(self._contexts, tensors, _divisors(devices)):
+            data, spare = divmod(devices, stage * context * tensor)
+            if spare or batch_size % data or stage > most or tensor > _MOST_TENSOR or seq_len % (context * tensor):
                 continue
-            experts = [tensor * part for part in _divisors(data) if self._expert_unit % (tensor * part) == 0] or [1]
+            replicas = data * context
+            experts = [tensor * part for part in _divisors(replicas) if self._expert_unit % (tensor * part) == 0] or [1]
             chunk_counts = range(1, min(math.ceil(most / stage), _MOST_CHUNKS_PER_STAGE) + 1) if stage > 1 else [1]
-            fsdp = (False, True) if data > 1 else (False,)
+            fsdp = (False, True) if replicas > 1 else (False,)
             for choice in itertools.product(experts, fsdp, _divisors(batch_size // data), chunk_counts, _RECOMPUTE):
-                yield Layout(stage, data, tensor, *choice)
+                yield Layout(stage, data, tensor, *choice, context=context)
+
+    @functools.cached_property
+    def _contexts(self) -> list[int]:
+        seq_len = self._spec.batch.seq_len
+        if seq_len <= _LONGEST_UNSHARED or self._spec.model.sent_for_context(2, 1) is None:
+            return [1]
+        return [size for size in _divisors(seq_len) if seq_len // size >= _SHORTEST_STRIPE]
 
     @functools.cached_property
     def _costs(self) -> dict[str, CostModel]:
-        """From a layout that uses every axis that the model can, with one sequence in a microbatch."""
+        """From a layout that uses every axis that the model can, with one sequence in a microbatch.
+
+        That is cut as finely as it may be, since a long one's working memory does not shrink in proportion.
+        """
         tensor = min(_divisors(self._tensor_unit)[1:], default=1)
         expert = max((size for size in _divisors(self._expert_unit) if size % tensor == 0), default=1)
-        data = max(expert // tensor, 1)
-        layouts = (Layout(1, data, tensor, expert, False, 1, 1, recompute) for recompute in _RECOMPUTE)
+        context = max(size for size in self._contexts if self._spec.batch.seq_len % (size * tensor) == 0)
+        data = expert // math.gcd(expert, context * tensor)
+        layouts = (Layout(1, data, tensor, expert, False, 1, 1, recompute, context=context) for recompute in _RECOMPUTE)
         return {x.recompute: CostModel(self._step(x, data)) for x in layouts}
 
     def _step(self, layout: Layout, batch_size: int) -> TrainStep:
@@ -120,6 +138,8 @@ class LayoutSearch:
 
 
 def target_step(spec: StepSpec, layout: Layout, mesh: Mesh | AbstractMesh, target: Target) -> TrainStep:
+    if spec.dtype == "float8" and not target.has_float8:
+        raise without_float8(target.device_kinds[0])
     kernels = available_kernels(spec.kernels, target.architecture)
     return TrainStep(spec, layout, mesh, kernels=kernels, devices_per_host=target.links.group_size)
 

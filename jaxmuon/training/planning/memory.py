@@ -63,7 +63,7 @@ def sharding_advice(train_step: TrainStep) -> str:
         return ""
     return (
         f"{share:.0%} of a device's weights are not sharded, as no axis of theirs divides by mesh.data = "
-        f"{layout.data}. Give mesh.data a divisor of the model's width, and the other devices to mesh.stage."
+        f"{layout.replicas}. Give mesh.data a divisor of the model's width, and the other devices to mesh.stage."
     )
 
 
@@ -117,7 +117,7 @@ def _optimizer_peak(train_step: TrainStep) -> int:
 
 
 def _is_fsdp(train_step: TrainStep) -> bool:
-    return train_step.layout.fsdp and train_step.layout.data > 1
+    return train_step.layout.fsdp and train_step.layout.replicas > 1
 
 
 def _shard_bytes(tree: PyTree) -> int:

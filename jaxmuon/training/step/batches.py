@@ -1,15 +1,19 @@
-"""From the rows that the data gives to the batch that the model takes."""
+"""From the rows that the data gives to the batch that the model takes.
+
+Devices that share a sequence each get the whole row, which is small, so the batch has `mesh.context` copies of each.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
 from jaxmuon.data import Packed, Rows
 from jaxmuon.models.batch import Batch, Documents
-from jaxmuon.training.cluster.layout import BATCH_AXES
+from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.config.specs import BatchSpec
 
 Samples = Int[Array, "batch seq_and_last_target"]
@@ -18,20 +22,29 @@ Samples = Int[Array, "batch seq_and_last_target"]
 _BY_ROW = PartitionSpec(BATCH_AXES)
 
 
-def abstract_batch(batch: BatchSpec, mesh: Mesh | AbstractMesh) -> PyTree:
+def abstract_batch(batch: BatchSpec, layout: Layout, mesh: Mesh | AbstractMesh) -> PyTree:
     """The shapes of what a step takes: `Samples`, or for masked documents and chats a `Batch`."""
     sharding = NamedSharding(mesh, _BY_ROW)
+    rows = batch.size * layout.context
     if not batch.has_documents:
-        return jax.ShapeDtypeStruct((batch.size, batch.seq_len + 1), jnp.int32, sharding=sharding)
-    ids: Any = jax.ShapeDtypeStruct((batch.size, batch.seq_len), jnp.int32, sharding=sharding)
+        return jax.ShapeDtypeStruct((rows, batch.seq_len + 1), jnp.int32, sharding=sharding)
+    ids: Any = jax.ShapeDtypeStruct((rows, batch.seq_len), jnp.int32, sharding=sharding)
     return Batch(ids, ids, ids.update(dtype=jnp.float32), Documents(ids, ids))
 
 
-def on_devices(rows: Rows, size: int, mesh: Mesh) -> Samples | Batch:
-    """Joins each process's `rows` into a batch of `size`."""
+def own_rows(size: int, layout: Layout, mesh: Mesh) -> Int[np.ndarray, " rows"]:
+    """Those of a batch of `size` that this process's devices hold, in order. A row comes once for each copy."""
+    by_replica = np.arange(size).reshape(layout.data, 1, -1)
+    copies = np.repeat(by_replica, layout.context, axis=1).ravel()
+    held = NamedSharding(mesh, _BY_ROW).addressable_devices_indices_map(copies.shape).values()
+    return copies[np.unique([np.arange(len(copies))[index] for index in held])]
+
+
+def on_devices(rows: Rows, mesh: Mesh) -> Samples | Batch:
+    """Joins each process's `own_rows`."""
 
     def place(x: Any) -> Array:
-        return jax.make_array_from_process_local_data(NamedSharding(mesh, _BY_ROW), x, (size, x.shape[1]))
+        return jax.make_array_from_process_local_data(NamedSharding(mesh, _BY_ROW), x)
 
     if not isinstance(rows, Packed):
         return place(rows)

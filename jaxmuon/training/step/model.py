@@ -13,9 +13,10 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Key, PyTree
 
 from jaxmuon.models import ModelConfig, PipelineLayer
-from jaxmuon.models.axes import MeshAxes
+from jaxmuon.models.axes import Group, MeshAxes
 from jaxmuon.models.family import abstract_model, model_code
 from jaxmuon.models.layers.experts.moe import Router
+from jaxmuon.models.layers.precision import once_a_step, use_float8
 from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
 from jaxmuon.models.settings import LossConfig
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
@@ -61,7 +62,9 @@ class PipelinedModel:
         layout: Layout,
         mesh: Mesh | AbstractMesh,
         devices_per_host: int | None = None,
+        in_float8: bool = False,
     ) -> None:
+        self._in_float8 = in_float8
         self._loss = loss
         self._seq_len = seq_len
         self._layout = layout
@@ -70,6 +73,11 @@ class PipelinedModel:
         self._family = family.for_training(seq_len, loss)
         self._model = abstract_model(self._family, self._axes)
         self.sows_logits = sow_largest_logits(self._model)
+        if in_float8 and not use_float8(self._model):
+            raise ValueError(
+                f"dtype is float8, but {family.model_type} has none of jaxmuon's own projections or experts, which "
+                "alone can use it. Set it to bfloat16."
+            )
         self.variables = variables_by_path(self._model)
         self.is_random = bool(nnx.state(self._model, nnx.RngState))
         self.layers = self._layers_of(self._model)
@@ -124,6 +132,8 @@ class PipelinedModel:
             with model_code():
                 model = self._family.build(nnx.Rngs(key), self._axes)
             sow_largest_logits(model)  # The pipeline expects the very layers that it was made from.
+            if self._in_float8:
+                use_float8(model)
             return _with_batch(self._layers_of(model))
 
         declared = {path: declaration_of(variable).initializer for path, variable in self.variables.items()}
@@ -186,6 +196,7 @@ class PipelinedModel:
             layer_axes=self._axes.tensor,
             shard_weights="layer" if layout.fsdp else True,
             in_place=[path for path, x in self.variables.items() if declaration_of(x).in_place],
+            prepare=once_a_step(self._model),
         )
 
     def _check_variables(self) -> None:
@@ -245,4 +256,6 @@ def _last_output(outputs: tuple[PyTree, PyTree], targets: None) -> Array:
 def _mesh_axes(layout: Layout, mesh: Mesh | AbstractMesh, devices_per_host: int) -> MeshAxes:
     tensor = ("tensor",) if layout.tensor > 1 else ()
     experts = tuple(name for name in ("expert", "tensor") if mesh.shape[name] > 1) if layout.expert > 1 else ()
-    return MeshAxes(tensor, experts, devices_per_host if experts and devices_per_host < mesh.size else None)
+    experts_per_host = devices_per_host if experts and devices_per_host < mesh.size else None
+    context = Group(BATCH_AXES, layout.context) if layout.context > 1 else None
+    return MeshAxes(tensor, experts, experts_per_host, context)

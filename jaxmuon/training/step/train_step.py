@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Key, PyTree, Shaped
+from jaxtyping import Array, Float, Int, Key, PyTree, Shaped
 
 import jaxmuon
 from jaxmuon.data import Rows, WeightedBatch
@@ -29,10 +30,11 @@ from jaxmuon.models.ops import (
 )
 from jaxmuon.models.weights import dtype_of
 from jaxmuon.optim import leaves_by_path
+from jaxmuon.training.cluster.hardware import has_float8, without_float8
 from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.config.specs import StepSpec
 from jaxmuon.training.state import Stacks, StateSpec, TrainState, update_count
-from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices
+from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices, own_rows
 from jaxmuon.training.step.compiler import Options, exchange_options, step_options
 from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.norms import Norms
@@ -95,9 +97,16 @@ class TrainStep:
         self.layout = layout
         self.mesh: Any = mesh
         self._devices_per_host = devices_per_host
-        self.kernels = kernels or available_kernels(spec.kernels, architecture_of(self.mesh.devices.flat[0]))
+        if kernels is None:
+            device = self.mesh.devices.flat[0]
+            if spec.dtype == "float8" and not has_float8(device):
+                raise without_float8(device.device_kind)
+            kernels = available_kernels(spec.kernels, architecture_of(device))
+        self.kernels = kernels
         self._dry_runs: dict[Kernels, DryRun] = {}
-        self.model = PipelinedModel(spec.model, spec.loss, spec.batch.seq_len, layout, mesh, devices_per_host)
+        self.model = PipelinedModel(
+            spec.model, spec.loss, spec.batch.seq_len, layout, mesh, devices_per_host, spec.dtype == "float8"
+        )
         self.pipe = self.model.pipe
         self._microbatches = layout.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         places = self.pipe.places
@@ -110,7 +119,7 @@ class TrainStep:
         }
         self._stacks_with_frozen = {place.stack for path, place in places.items() if path not in self.moments_since}
         self.compute_dtypes = {
-            place.stack: dtype_of(self.model.variables[path], spec.dtype) for path, place in places.items()
+            place.stack: dtype_of(self.model.variables[path], spec.compute_dtype) for path, place in places.items()
         }
         self.peaks = PeakLearningRates.of(spec.optimizer)
         self._tx = self._optimizer(self.peaks)
@@ -122,7 +131,7 @@ class TrainStep:
         params, model_state = self.pipe.abstract_stacks()
         shapes = jax.eval_shape(self._start, params, model_state)
         self.abstract_state = with_shardings(shapes, params | model_state, places, mesh)
-        self.abstract_batch = abstract_batch(spec.batch, mesh)
+        self.abstract_batch = abstract_batch(spec.batch, layout, mesh)
         self.state_spec = StateSpec(self.abstract_state, places, self.moments_since)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -213,9 +222,13 @@ class TrainStep:
         key = jax.random.fold_in(self._key(), updates) if self.model.is_random else None
         return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
 
+    def own_rows(self, size: int | None = None) -> Int[np.ndarray, " rows"]:
+        """What this process must read of a batch, which is by default of the full `size`."""
+        return own_rows(size or self.spec.batch.size, self.layout, self.mesh)
+
     def shard_batch(self, rows: Rows) -> Samples | Batch:
         """From this process's rows to the whole batch, on the devices."""
-        return on_devices(rows, self.spec.batch.size, self.mesh)
+        return on_devices(rows, self.mesh)
 
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
         """The sum of each batch's next-token loss times its share."""
@@ -269,7 +282,7 @@ class TrainStep:
         if self.model.sows_logits:
             metrics["max_attention_logit"] = largest_logit(stats)
         if self.spec.batch.is_chat:
-            metrics["trained_tokens"] = jnp.count_nonzero(as_batch(batch).weights)
+            metrics["trained_tokens"] = jnp.count_nonzero(as_batch(batch).weights) // self.layout.context
         return metrics
 
     def _without_frozen(self, stack: str, grad: Array) -> Array:

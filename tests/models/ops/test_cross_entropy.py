@@ -1,5 +1,7 @@
 """The loss in blocks against optax's on whole logits."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,18 +13,27 @@ from counts import count
 from jaxmuon.models.ops.cross_entropy import _in_one_pass, cross_entropy
 
 
-def whole(x, vectors, targets, weights):
-    return weights @ optax.softmax_cross_entropy_with_integer_labels(x @ vectors.T, targets)
+def whole(x, vectors, targets, weights, z_weight):
+    losses = optax.softmax_cross_entropy_with_integer_labels(x @ vectors.T, targets)
+    z = jax.nn.logsumexp(x @ vectors.T, axis=1) ** 2
+    return -3 * weights @ (losses + z_weight * z), (weights @ losses, weights @ z)
 
 
-@pytest.mark.parametrize("tokens", [14, 601], ids=["one block", "padded blocks"])
-def test_the_loss_and_its_gradients(tokens):
+def in_blocks(*arguments, z_weight=0.0):
+    total, *terms = cross_entropy(*arguments, z_weight=z_weight)
+    return -3 * total, tuple(terms)
+
+
+@pytest.mark.parametrize(("tokens", "z_weight"), [(14, 0.0), (601, 0.01)], ids=["one block", "padded blocks"])
+def test_the_loss_and_its_gradients(tokens, z_weight):
     rng = np.random.default_rng(0)
     x, vectors, weights = (np.float32(rng.normal(size=shape)) for shape in [(tokens, 8), (2503, 8), tokens])
     targets = np.r_[0, 2502, rng.integers(2503, size=tokens - 2)]
     got, expected = (
-        jax.jit(jax.value_and_grad(lambda *args, fn=fn: -3 * fn(*args, targets, weights), (0, 1)))(x, vectors)
-        for fn in (cross_entropy, whole)
+        jax.jit(jax.value_and_grad(functools.partial(fn, z_weight=z_weight), (0, 1), True))(
+            x, vectors, targets, weights
+        )
+        for fn in (in_blocks, whole)
     )
     chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-4)
 
@@ -38,7 +49,7 @@ def test_it_takes_three_products_and_never_holds_all_the_logits():
     tokens, vocab, hidden = 2048, 32768, 8
     arguments = jnp.zeros((tokens, hidden)), jnp.zeros((vocab, hidden)), np.zeros(tokens, int), jnp.ones(tokens)
     forward, both = (
-        jax.jit(fn).lower(*arguments).compile() for fn in (cross_entropy, jax.value_and_grad(cross_entropy, (0, 1)))
+        jax.jit(fn).lower(*arguments).compile() for fn in (in_blocks, jax.value_and_grad(in_blocks, (0, 1), True))
     )
     product = 2 * tokens * vocab * hidden
     assert (count(forward)["flops"], count(both)["flops"]) == (product, 3 * product)

@@ -120,7 +120,8 @@ def test_a_parent_whose_documents_are_lost_lets_no_descendant_score_unless_the_u
     unscored = Phase(*settings, "data.path=a.jsonl", "data.held_out=0", name="branch", parent=parent)
     with pytest.raises(ValueError, match="or one before it"):
         unscored.branch(*settings, "data.path=a.jsonl")
-    assert len(unscored.branch(*settings, "data.path=a.jsonl", "data.assume_unseen=true").data.held_out[0])
+    vouched = Phase(*settings, "data.path=a.jsonl", "data.assume_unseen=true", name="vouched", parent=parent)
+    assert len(vouched.data.held_out[0])
 
 
 def test_packed_chats_do_not_go_on_in_a_model_that_may_mix_them(monkeypatch):

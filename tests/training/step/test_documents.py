@@ -28,8 +28,7 @@ MODELS = {
     "glm5": "model.index_topk=4 model.index_n_heads=16 loss.mtp_depths=2",
     "glm5, gathered": "model.index_topk=2 model.index_n_heads=16",
 }
-ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
-EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 batch.microbatches=2"
+SHARED = "mesh.context=2 mesh.tensor=2 batch.microbatches=2"
 # Rows of documents, each as its length and how many of its last tokens are trained. The first two rows, which are a
 # replica's whole share, have no trained token. Others have padding, and a document that crosses a tensor shard.
 ROWS = [[], [(8, 0)], [(4, 3), (8, 7), (4, 1), (4, 2)], [(4, 2), (8, 1)]]
@@ -86,9 +85,9 @@ def alone(name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("llama", EVERY_AXIS),
-        pytest.param("glm5", f"{EVERY_AXIS} mesh.expert=4 pipeline.recompute=partial", marks=pytest.mark.slow),
-        pytest.param("glm5, gathered", ONE_DEVICE, marks=pytest.mark.slow),
+        ("llama", f"{SHARED} mesh.stage=1 mesh.data=2"),
+        pytest.param("glm5", f"{SHARED} mesh.stage=2 mesh.expert=4 pipeline.recompute=partial", marks=pytest.mark.slow),
+        pytest.param("glm5, gathered", "mesh.stage=1 mesh.context=4 batch.microbatches=1", marks=pytest.mark.slow),
     ],
 )
 def test_packed_documents_give_the_loss_and_gradients_of_each_alone(name, layout):
@@ -103,14 +102,15 @@ def test_packed_documents_give_the_loss_and_gradients_of_each_alone(name, layout
             (loss, stats), grads = train_step.pipe.value_and_grad(**train_step.pipeline_arguments(state, batch))
         return loss, config.model.metrics(stats, 1), train_step.pipe.unstack(grads)
 
-    packed = stack([pack(row, SEQ_LEN) for row in documents()])
+    own_rows = train_step.own_rows()
+    packed = stack([pack(documents()[row], SEQ_LEN) for row in own_rows])
     loss, _, grads = loss_and_grads(state, train_step.shard_batch(packed))
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert leaves_by_path(grads).keys() == expected_grads.keys()
     for path, grad in leaves_by_path(grads).items():
         assert np.linalg.norm(grad - expected_grads[path]) <= 1e-5 * np.linalg.norm(expected_grads[path]), path
 
-    untrained, only_padding = packed._replace(weights=0 * packed.weights), stack([pack([], SEQ_LEN)] * 4)
+    untrained, only_padding = packed._replace(weights=0 * packed.weights), stack([pack([], SEQ_LEN)] * len(own_rows))
     for rows in (untrained, only_padding):
         _, metrics, _ = results = loss_and_grads(state, train_step.shard_batch(rows))
         assert metrics["lm_loss"] == 0

@@ -20,6 +20,7 @@ from jaxmuon.training.config.files import load_config
 
 NEXT_TOKEN_ONLY = "loss.indexer_weight=0 loss.balance_weight=0 loss.mtp_weight=0"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2"
+CONTEXT = "mesh.stage=2 mesh.context=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2"
 SLOW = ["moonlight", "kimi_k2", "glm4_moe", "qwen3_moe", "qwen2", "mistral"]
 
 
@@ -37,9 +38,10 @@ def test_every_axis_gives_the_loss_and_gradient_of_transformers(case):
     expected = dict(np.load(folder / "expected.npz"))
     # With a chunk for each layer, every shared selection crosses from one stage to the next.
     chunks = "pipeline.chunks_per_stage=2" if case == "glm5_2" else ""
-    train_step, state = started(folder, f"{EVERY_AXIS} {NEXT_TOKEN_ONLY} {chunks} data.seq_len=12")
+    layout = EVERY_AXIS if case in ("kimi_k2", "qwen2") else CONTEXT
+    train_step, state = started(folder, f"{layout} {NEXT_TOKEN_ONLY} {chunks} data.seq_len=12")
     assert case != "glm5_2" or {"layers/2", "layers/4"} & {chunk[0] for chunk in train_step.model.chunks}
-    tokens = expected["input_ids"]
+    tokens = expected["input_ids"][train_step.own_rows()]
     has_target = np.broadcast_to(np.float32(np.arange(12) < 11), tokens.shape)
     _, metrics = train_step.step(state, Batch(*map(jnp.asarray, (tokens, np.roll(tokens, -1, axis=1), has_target))))
     norm = np.sqrt(sum(np.sum(np.float64(expected[name]) ** 2) for name in expected if name.startswith("grad/")))

@@ -33,10 +33,10 @@ ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
 EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
 LAYOUTS = [
     EVERY_AXIS,
-    "mesh.stage=1 mesh.data=4 mesh.tensor=2 mesh.expert=4 batch.microbatches=2",
+    "mesh.stage=1 mesh.data=2 mesh.context=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2",
     "mesh.stage=2 pipeline.chunks_per_stage=4 pipeline.schedule=gpipe pipeline.recompute=none",  # One is empty.
     "mesh.stage=1 mesh.data=4 mesh.fsdp=true batch.microbatches=2",
-    "mesh.stage=2 mesh.data=4 mesh.expert=2 mesh.fsdp=true batch.microbatches=2",
+    "mesh.stage=2 mesh.context=4 mesh.expert=2 mesh.fsdp=true batch.microbatches=2",
 ]
 
 
@@ -64,7 +64,7 @@ def five_steps(overrides):
     state, steps = train_step.init(), []
     before = jax.tree.map(np.copy, plain_weights(state.params, train_step.pipe.places))
     for batch in batches():
-        state, metrics = train_step.step(state, batch)
+        state, metrics = train_step.step(state, batch[train_step.own_rows()])
         steps.append({name: value.tolist() for name, value in metrics.items()})
     return steps, before, plain_weights(state.params, train_step.pipe.places)
 
@@ -142,7 +142,7 @@ def test_two_processes_train_as_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny", *SHORT, f"output_dir={tmp_path}"]
-    command += f"mesh.stage=1 mesh.data=2 mesh.expert=2 --coordinator {address} --processes 2 --process-id".split()
+    command += f"mesh.stage=1 mesh.context=2 mesh.expert=2 --coordinator {address} --processes 2 --process-id".split()
     processes = [subprocess.Popen([*command, index], stdout=subprocess.PIPE, text=True) for index in "01"]
     try:
         leader, follower = (process.communicate(timeout=600)[0] for process in processes)

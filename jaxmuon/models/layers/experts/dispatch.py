@@ -5,6 +5,8 @@ for each host: it is gathered along its rail, which joins the devices that have 
 host it goes to each of its experts there, and their outputs are summed before they go back along the rail.
 
 That exchange inside a host has room for a little more than an even load. A loop runs further rounds if it must.
+
+In FP8, tokens are rounded before they set out. The experts' outputs and all gradients travel as they are.
 """
 
 import functools
@@ -16,10 +18,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmuon.models.axes import UNSHARDED, MeshAxes
-from jaxmuon.models.layers.experts.slots import Buffer, Choices, Gates, Rows, assign, combine, dispatch, per_slot, rank
-from jaxmuon.models.ops.experts.exchange import Group, Runs, Shapes, exchange, padded_exchange, tile_counts
-from jaxmuon.models.ops.experts.grouped_matmul import grouped_matmul, tile_rows
+from jaxmuon.models.layers.experts.slots import (
+    Buffer,
+    Choices,
+    Gates,
+    Rows,
+    Slots,
+    assign,
+    combine,
+    dispatch,
+    per_slot,
+    rank,
+)
+from jaxmuon.models.ops.experts.exchange import Runs, Shapes, exchange, padded_exchange, tile_counts
+from jaxmuon.models.ops.experts.float8_matmul import float8_matmul
+from jaxmuon.models.ops.experts.grouped_matmul import Matrices, Results, grouped_matmul, tile_rows
 from jaxmuon.models.ops.experts.tiles import Counts, ExpertMatrices
+from jaxmuon.models.ops.float8 import Activations, Rounded
+from jaxmuon.models.ops.groups import Group
 from jaxmuon.models.ops.recompute import CHOICE, FROM_NETWORK, PRODUCT, named
 from jaxmuon.models.ops.varying import vary, varying_axes
 
@@ -65,11 +81,17 @@ class _Routes(NamedTuple):
 
 @jax.named_scope("routed experts")
 def mix_experts(
-    x: Rows, experts: Choices, gates: Gates, weights: ExpertWeights, axes: MeshAxes = UNSHARDED
+    rows: Rows,
+    experts: Choices,
+    gates: Gates,
+    weights: ExpertWeights,
+    axes: MeshAxes = UNSHARDED,
+    in_float8: bool = False,
 ) -> tuple[Rows, Sinks]:
     """Sums each token's gated experts. Also returns the weights' sinks, passed on."""
-    arguments = x, experts, gates, weights
-    x, experts, gates, weights = vary(arguments, varying_axes(arguments))
+    arguments = rows, experts, gates, weights
+    rows, experts, gates, weights = vary(arguments, varying_axes(arguments))
+    x = Activations.of(rows, in_float8=in_float8)
     if not axes.experts:
         return _on_this_device(x, experts, gates, weights)
     group = _exchange_group(axes, chosen=experts.shape[1])
@@ -108,27 +130,38 @@ def copies_sent(devices: int, per_host: int, chosen: int, *, saves_arrivals: boo
     return 5 * chosen * (1 - 1 / size), (4 if saves_arrivals else 5) * (devices // size - 1)
 
 
-def _on_this_device(x: Rows, experts: Choices, gates: Gates, weights: ExpertWeights) -> tuple[Rows, Sinks]:
+def _on_this_device(x: Activations, experts: Choices, gates: Gates, weights: ExpertWeights) -> tuple[Rows, Sinks]:
     tile = tile_rows(experts.size / weights.experts, weights.gate_proj)
     places, loads = rank(experts, weights.experts)
     counts = (loads + tile - 1) // tile
     padding = tile * counts - loads
     padding_before = jnp.cumsum(padding) - padding
     slots = assign(places + padding_before[experts], tile * _most_tiles(experts.size, weights.experts, tile))
-    outputs, sinks = _feed_forward(dispatch(x, slots), per_slot(gates, slots), counts, tile, weights)
+    outputs, sinks = _feed_forward(_dispatch(x, slots), per_slot(gates, slots), counts, tile, weights)
     return combine(outputs, slots), sinks
 
 
+def _dispatch(x: Activations, slots: Slots) -> Activations:
+    return jax.tree.map(lambda rows: dispatch(rows, slots), x)
+
+
 def _feed_forward(
-    rows: Buffer, gates: Float[Array, "slots 1"], counts: Counts, tile: int, weights: ExpertWeights
+    rows: Activations, gates: Float[Array, "slots 1"], counts: Counts, tile: int, weights: ExpertWeights
 ) -> tuple[Buffer, Sinks]:
-    tiles = rows.reshape(-1, tile, rows.shape[1])
-    products, first_sinks = grouped_matmul(tiles, (weights.gate_proj, weights.up_proj), counts)
+    tiles = jax.tree.map(lambda x: x.reshape(-1, tile, x.shape[1]), rows)
+    products, first_sinks = _multiply(tiles, (weights.gate_proj, weights.up_proj), counts)
     gate, up = named(PRODUCT, products)
     # Gating the narrow side is cheaper, and spares the backward pass from recomputing the last product.
-    hidden = gates.reshape(-1, tile, 1) * (jax.nn.silu(gate) * up)
-    (outputs,), last_sinks = grouped_matmul(hidden.astype(rows.dtype), (weights.down_proj,), counts)
-    return outputs.reshape(rows.shape), first_sinks + last_sinks
+    gated = gates.reshape(-1, tile, 1) * (jax.nn.silu(gate) * up)
+    hidden = Activations.of(gated.astype(rows.exact.dtype), in_float8=rows.rounded is not None)
+    (outputs,), last_sinks = _multiply(hidden, (weights.down_proj,), counts)
+    return outputs.reshape(rows.exact.shape), first_sinks + last_sinks
+
+
+def _multiply(tiles: Activations, matrices: Matrices, counts: Counts) -> Results:
+    if tiles.rounded is None:
+        return grouped_matmul(tiles.exact, matrices, counts)
+    return float8_matmul(tiles, matrices, counts)
 
 
 def _most_tiles(rows: int, experts: int, tile: int) -> int:
@@ -143,7 +176,7 @@ def _round_shapes(group: Group, choices: int, weights: ExpertWeights) -> Shapes:
 
 
 def _in_group(
-    group: Group, shapes: Shapes, x: Rows, experts: Choices, gates: Gates, weights: ExpertWeights
+    group: Group, shapes: Shapes, x: Activations, experts: Choices, gates: Gates, weights: ExpertWeights
 ) -> tuple[Rows, Sinks]:
     """The sum over those of each token's experts that this group holds."""
     routes = named(CHOICE, _route(group, experts, weights.experts))
@@ -171,7 +204,7 @@ def _run_round(
     shapes: Shapes,
     routes: _Routes,
     number: Int[Array, ""] | int,
-    x: Rows,
+    x: Activations,
     gates: Gates,
     weights: ExpertWeights,
 ) -> tuple[Rows, Sinks]:
@@ -185,20 +218,24 @@ def _run_round(
     lengths = jnp.diff(run_ends, axis=2, prepend=0)
 
     options = {"group": group, "shapes": shapes}
-    parcels, up_proj = _overlapped_backward(dispatch(x, slots), weights.up_proj)
+    parcels, up_proj = _overlapped_backward(_dispatch(x, slots), weights.up_proj)
     weights = weights._replace(up_proj=up_proj)
-    their_rows = exchange(parcels, lengths, back=False, **options)
-    # A ragged exchange waits for the host, which so few bytes do not repay.
+    their_rows = Activations(exchange(parcels.exact, lengths, back=False, **options))
+    # A ragged exchange waits for the host, which so few bytes as those of gates or scales do not repay.
     their_gates = named(CHOICE, padded_exchange(per_slot(gates, slots), lengths, back=False, **options))
+    if parcels.rounded is not None:
+        bits = exchange(parcels.rounded.bits, lengths, back=False, **options)
+        exponents = padded_exchange(parcels.rounded.exponents, lengths, back=False, **options)
+        their_rows = their_rows._replace(rounded=Rounded(bits, exponents))
     counts = tile_counts(lengths, shapes.tile)[group.own_index]
     outputs, sinks = _feed_forward(their_rows, their_gates, counts, shapes.tile, weights)
     return combine(exchange(outputs, lengths, back=True, **options), slots), sinks
 
 
-def _overlapped_backward(rows: Buffer, matrices: ExpertMatrices) -> tuple[Buffer, ExpertMatrices]:
+def _overlapped_backward(rows: Activations, matrices: ExpertMatrices) -> tuple[Activations, ExpertMatrices]:
     """Has the gradient of `matrices` computed while that of `rows` travels. XLA would put it off until the end."""
-    rows, sink = _cotangents_together((rows, matrices.sink))
-    return rows, matrices._replace(sink=sink)
+    exact, sink = _cotangents_together((rows.exact, matrices.sink))
+    return rows._replace(exact=exact), matrices._replace(sink=sink)
 
 
 @jax.custom_vjp
@@ -218,7 +255,7 @@ def _over_further_rounds(shapes: Shapes, routes: _Routes, add_round: Any, totals
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _further_rounds(
-    group: Group, shapes: Shapes, routes: _Routes, mixed: Rows, x: Rows, gates: Gates, weights: ExpertWeights
+    group: Group, shapes: Shapes, routes: _Routes, mixed: Rows, x: Activations, gates: Gates, weights: ExpertWeights
 ) -> tuple[Rows, Sinks]:
     """JAX cannot differentiate a loop of unknown length in reverse, so the backward pass is a second loop."""
     frozen = weights.with_sinks((None,) * len(weights))
@@ -231,19 +268,22 @@ def _further_rounds(
 
 
 def _further_rounds_forward(
-    group: Group, shapes: Shapes, routes: _Routes, mixed: Rows, x: Rows, gates: Gates, weights: ExpertWeights
+    group: Group, shapes: Shapes, routes: _Routes, mixed: Rows, x: Activations, gates: Gates, weights: ExpertWeights
 ) -> tuple[Any, ...]:
-    saved = routes, x, gates, weights.with_sinks((None,) * len(weights))
+    rows = x.exact if x.rounded is None else None
+    saved = routes, rows, x.rounded, gates, weights.with_sinks((None,) * len(weights))
     return _further_rounds(group, shapes, routes, mixed, x, gates, weights), saved
 
 
 def _further_rounds_backward(group: Group, shapes: Shapes, saved: Any, cotangents: tuple[Rows, Sinks]) -> Any:
-    routes, x, gates, weights = saved
+    routes, x, rounded, gates, weights = saved
     d_mixed, d_sinks = cotangents
+    if x is None:  # Nothing reads it.
+        x = jnp.zeros_like(d_mixed)
 
     def add_round(number: Array, totals: tuple[Rows, Gates, Sinks]) -> tuple[Rows, Gates, Sinks]:
         def run(x: Rows, gates: Gates, sinks: Sinks) -> tuple[Rows, Sinks]:
-            return _run_round(group, shapes, routes, number, x, gates, weights.with_sinks(sinks))
+            return _run_round(group, shapes, routes, number, Activations(x, rounded), gates, weights.with_sinks(sinks))
 
         d_x, d_gates, d_sinks = totals
         _, pullback = jax.vjp(run, x, gates, d_sinks)  # Nothing reads a sink, so any array of its type will do.
@@ -252,7 +292,7 @@ def _further_rounds_backward(group: Group, shapes: Shapes, saved: Any, cotangent
 
     totals = jnp.zeros_like(x), jnp.zeros_like(gates), d_sinks
     d_x, d_gates, d_sinks = _over_further_rounds(shapes, routes, add_round, totals)
-    return None, d_mixed, d_x, d_gates, jax.tree.map(lambda _: None, weights).with_sinks(d_sinks)
+    return None, d_mixed, Activations(d_x), d_gates, jax.tree.map(lambda _: None, weights).with_sinks(d_sinks)
 
 
 _further_rounds.defvjp(_further_rounds_forward, _further_rounds_backward)

@@ -15,6 +15,7 @@ from jaxmuon.models.layers.mlp import GatedMlp
 from jaxmuon.models.ops.attention.causal import Documents
 from jaxmuon.models.ops.experts.tiles import ExpertMatrices
 from jaxmuon.models.ops.recompute import CHOICE, NARROW, named
+from jaxmuon.models.ops.stripes import sum_over_stripes
 from jaxmuon.models.weights import declare, is_in_stack
 
 __all__ = ["Router"]
@@ -92,10 +93,12 @@ class Router(nnx.Module):
         shares = affinity / (affinity.sum(-1, keepdims=True) + _TINY)
         if documents is not None:
             return Routing(experts, self.gain * gates, *self._balance_documents(choices.sum(2), shares, documents))
-        # The balance loss is over each whole sequence, of which this device may hold a shard.
+        # The balance loss is over each whole sequence, of which this device may hold a shard. It is linear in the
+        # shares, so the pipeline's mean over the stripes completes it.
         load = jax.lax.psum(choices.sum((1, 2)), self.axes.tensor)
         share = jax.lax.pmean(shares.mean(1), self.axes.tensor)
-        return Routing(experts, self.gain * gates, load.sum(0), balance_loss(share, load))
+        whole_load = sum_over_stripes(load, self.axes.context)
+        return Routing(experts, self.gain * gates, load.sum(0), balance_loss(share, whole_load))
 
     def _balance_documents(
         self,
@@ -109,7 +112,7 @@ class Router(nnx.Module):
         numbers, is_real = map(self.axes.own_shard, (jnp.cumsum(is_first, axis=1), documents.is_real))
         sum_by_document = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=ids.shape[1]))
         loads = jax.lax.psum(sum_by_document(choices * is_real[..., None], numbers), self.axes.tensor)
-        own_load = jnp.take_along_axis(loads, numbers[..., None], axis=1)
+        own_load = jnp.take_along_axis(sum_over_stripes(loads, self.axes.context), numbers[..., None], axis=1)
         relative_load = self.experts * own_load / jnp.maximum(own_load.sum(-1, keepdims=True), 1)
         return loads.sum((0, 1)), jax.lax.pmean(jnp.mean(jnp.sum(relative_load * shares, -1)), self.axes.tensor)
 
@@ -131,6 +134,7 @@ class Experts(nnx.Module):
         # A weight that the tensor axis repeats needs its gradient summed over that axis, which a sink does not allow.
         declared["in_place"] = set(make.axes.tensor) <= set(make.axes.experts)
         self.axes = make.axes
+        self.in_float8 = False
         self.gate_proj = make.param(count, hidden, width, **declared)
         self.up_proj = make.param(count, hidden, width, **declared)
         self.down_proj = make.param(count, width, hidden, **declared)
@@ -138,7 +142,8 @@ class Experts(nnx.Module):
     def __call__(self, x: Hidden, routing: Routing) -> Hidden:
         rows, experts, gates = (jax.lax.collapse(array, 0, 2) for array in (x, routing.experts, routing.gates))
         values = [param.get_value() for param in (self.gate_proj, self.up_proj, self.down_proj)]
-        mixed, sinks = mix_experts(rows, experts, gates, ExpertWeights(*map(as_matrices, values)), self.axes)
+        weights = ExpertWeights(*map(as_matrices, values))
+        mixed, sinks = mix_experts(rows, experts, gates, weights, self.axes, self.in_float8)
         for value, sink in zip(values, sinks, strict=True):
             if is_in_stack(value):
                 value.sink = sink
@@ -148,7 +153,7 @@ class Experts(nnx.Module):
 def as_matrices(value: Any) -> ExpertMatrices:
     """From an array, or from the pipeline's `InStack`."""
     if is_in_stack(value):
-        return ExpertMatrices(value.stack, value.slot, value.sink)
+        return ExpertMatrices(value.stack, value.slot, value.sink, value.prepared)
     return ExpertMatrices(jax.lax.stop_gradient(value), jnp.int32(0), value)
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Num
 
-Rows = Float[Array, "tokens hidden"]
-Buffer = Float[Array, "slots hidden"]
+Rows = Num[Array, "tokens hidden"]
+Buffer = Num[Array, "slots hidden"]
 Choices = Int[Array, "tokens chosen"]
 Gates = Float[Array, "tokens chosen"]
 

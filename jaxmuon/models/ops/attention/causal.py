@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxmuon.models.ops.blocks import map_blocks
+from jaxmuon.models.ops.groups import Group
+from jaxmuon.models.ops.stripes import own_stripe
 
 Mask = Bool[Array, "#batch _query key"]
 Heads = Float[Array, "batch seq heads dim"]
@@ -21,6 +23,7 @@ MaxLogits = Float[Array, "batch seq heads"]
 """The largest scaled logit among the keys that a query reads, or a bound on it. It has no gradient."""
 
 QUERY_BLOCK = 256
+_MOST_PAIRS = 2**23  # Of a block of queries and all keys. In float32, 64 heads of so many take 2 GiB.
 # A band of queries leaves out the keys after its end. Four do 62.5% of the square's work, and each is compiled apart.
 _BANDS = 4
 BAND_UNIT = 64
@@ -57,15 +60,21 @@ def map_queries(
     keys: PyTree,
     documents: Documents | None,
     window: int | None = None,
+    context: Group | None = None,
 ) -> PyTree:
     """`fn(queries, keys, visible)`, for a function that treats each query alone. Axis 1 is the sequence.
 
-    A query sees at most a sliding `window` of keys, its own included.
+    A query sees at most a sliding `window` of keys, its own included. With a `context`, the queries are this device's
+    stripe, and the keys and documents are whole.
     """
     length = jax.tree.leaves(queries)[0].shape[1]
+    stride = context.size if context else 1
+    key_count = length * stride
     width = BAND_UNIT * math.ceil(length / (BAND_UNIT * _BANDS))
+    block = min(QUERY_BLOCK, math.ceil(_MOST_PAIRS / key_count))
     if documents is None:
-        documents = Documents(jnp.arange(length)[None], jnp.zeros((1, length), int))
+        documents = Documents(jnp.arange(key_count)[None], jnp.zeros((1, key_count), int))
+    own_documents = own_stripe(documents, context)
 
     def run_block(query_side: tuple[Documents, PyTree], key_side: tuple[Documents, PyTree]) -> PyTree:
         (here, queries) = query_side
@@ -76,13 +85,13 @@ def map_queries(
         return fn(queries, keys, is_earlier & (there.segment_ids[:, None] == here.segment_ids[..., None]))
 
     # `map_blocks` recomputes only where it loops, and a band of one block must not be saved either.
-    run = jax.checkpoint(run_block) if width <= QUERY_BLOCK < length else run_block
+    run = jax.checkpoint(run_block) if width <= block < length else run_block
 
     def run_band(start: int) -> PyTree:
-        query_side = jax.tree.map(lambda x: x[:, start : start + width], (documents, queries))
-        first_key = max(start - window, 0) if window else 0
-        key_side = jax.tree.map(lambda x: x[:, first_key : start + width], (documents, keys))
-        return map_blocks(run, query_side, key_side, QUERY_BLOCK)
+        query_side = jax.tree.map(lambda x: x[:, start : start + width], (own_documents, queries))
+        first_key = max(start * stride - window, 0) if window else 0
+        key_side = jax.tree.map(lambda x: x[:, first_key : (start + width) * stride], (documents, keys))
+        return map_blocks(run, query_side, key_side, block)
 
     return jax.tree.map(lambda *bands: jnp.concatenate(bands, axis=1), *map(run_band, range(0, length, width)))
 

@@ -22,7 +22,7 @@ class IndexerProjections(NamedTuple):
 
     queries: Float[Array, "batch seq index_heads index_dim"]
     weights: Float[Array, "batch seq index_heads"]
-    keys: Float[Array, "batch seq index_dim"]
+    keys: Float[Array, "batch _keys index_dim"]
 
 
 def score_keys(key_axes: str, queries: Array, weights: Array, keys: Array, head_axes: tuple[str, ...]) -> Scores:

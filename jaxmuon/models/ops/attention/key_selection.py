@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmuon.models.ops.attention.causal import Documents, Mask, map_queries, visible_keys, wide_einsum
 from jaxmuon.models.ops.attention.index_scores import IndexerProjections, Scores, index_scores, score_keys
+from jaxmuon.models.ops.groups import Group
 from jaxmuon.models.ops.recompute import CHOICE, named
 
 TopKIndices = Int[Array, "batch query count"]
@@ -19,7 +20,11 @@ NO_KEY = -1
 
 @jax.named_scope("key selection")
 def select_keys(
-    index: IndexerProjections, count: int, documents: Documents | None = None, head_axes: tuple[str, ...] = ()
+    index: IndexerProjections,
+    count: int,
+    documents: Documents | None = None,
+    head_axes: tuple[str, ...] = (),
+    context: Group | None = None,
 ) -> TopKIndices | None:
     """Each query's `count` best visible keys, or None if that is all of them. Of equal scores, the earlier key wins."""
     if count >= index.keys.shape[1]:
@@ -33,9 +38,9 @@ def select_keys(
         return jnp.pad(places, [(0, 0), (0, 0), (0, count - keys.shape[1])], constant_values=NO_KEY)
 
     index = jax.lax.stop_gradient(index)
-    if index_scores.kernel_for(index):
+    if context is None and index_scores.kernel_for(index):
         return named(CHOICE, _select_at_once(index_scores(index), count, documents, head_axes))
-    return named(CHOICE, map_queries(select, (index.queries, index.weights), index.keys, documents))
+    return named(CHOICE, map_queries(select, (index.queries, index.weights), index.keys, documents, context=context))
 
 
 def _select_at_once(scores: Scores, count: int, documents: Documents | None, head_axes: tuple[str, ...]) -> TopKIndices:

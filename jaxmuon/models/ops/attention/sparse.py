@@ -39,11 +39,12 @@ from jaxmuon.models.ops.attention.index_scores import (
 )
 from jaxmuon.models.ops.attention.key_selection import NO_KEY, Losses, TopKIndices, indexer_loss, select_keys
 from jaxmuon.models.ops.blocks import map_blocks
+from jaxmuon.models.ops.groups import Group
 from jaxmuon.models.ops.kernels import NVIDIA, Architecture, Kernel, Op, normal_like
 from jaxmuon.models.ops.recompute import NARROW, PRODUCT, named
 from jaxmuon.models.ops.varying import vary, varying_axes
 
-Latents = Float[Array, "batch seq latent"]
+Latents = Float[Array, "batch key latent"]
 """Each token's latent, followed by the one rotary key that serves all heads."""
 Absorbed = Float[Array, "batch query heads latent"]
 UpProjection = Float[Array, "rank heads up"]
@@ -62,9 +63,13 @@ def masked_attention(
     *,
     scale: float,
     head_axes: tuple[str, ...],
+    context: Group | None = None,
     with_peaks: bool = False,
 ) -> tuple[Mixed, Losses | None, MaxLogits | None]:
-    """Returns the mixed values and, given `index`, the indexer's loss. Devices along `head_axes` split the heads."""
+    """Returns the mixed values and, given `index`, the indexer's loss. Devices along `head_axes` split the heads.
+
+    With a `context`, the queries are this device's stripe, and all on the keys' side is whole.
+    """
 
     def attend_block(query_side: tuple[Any, ...], key_side: tuple[Any, ...], visible: Mask) -> tuple[Any, ...]:
         (queries, selected, index_queries, index_weights) = query_side
@@ -80,7 +85,7 @@ def masked_attention(
     index_queries, index_weights, index_keys = index or (None, None, None)
     query_side = (queries, selected, index_queries, index_weights)
     key_side = (keys, values, index_keys)
-    return named(PRODUCT, map_queries(attend_block, query_side, key_side, documents))
+    return named(PRODUCT, map_queries(attend_block, query_side, key_side, documents, context=context))
 
 
 def expand_latents(latents: Latents, up: UpProjection, key_size: int) -> tuple[Keys, Values]:
@@ -100,12 +105,19 @@ def _reference(
     *,
     scale: float,
     head_axes: tuple[str, ...],
+    context: Group | None = None,
     with_peaks: bool = False,
 ) -> tuple[Mixed, Losses | None, MaxLogits | None]:
-    keys, values = expand_latents(latents, up, queries.shape[-1])
-    return masked_attention(
-        queries, keys, values, index, selected, documents, scale=scale, head_axes=head_axes, with_peaks=with_peaks
-    )
+    options = {"scale": scale, "head_axes": head_axes, "context": context, "with_peaks": with_peaks}
+    if context is None:
+        keys, values = expand_latents(latents, up, queries.shape[-1])
+        return masked_attention(queries, keys, values, index, selected, documents, **options)
+    # Each device would expand the whole sequence, which for GLM-5 is 57 times the size of its latents.
+    into_latent, out_of_latent = absorb(up, queries.shape[-1], latents.shape[-1])
+    absorbed = jnp.einsum("bthd,hdr->bthr", queries, into_latent)
+    one_head = latents[:, :, None]
+    mixed, losses, peaks = masked_attention(absorbed, one_head, one_head, index, selected, documents, **options)
+    return jnp.einsum("bthr,hrd->bthd", mixed, out_of_latent), losses, peaks
 
 
 def _gathered(
@@ -119,6 +131,7 @@ def _gathered(
     *,
     scale: float,
     head_axes: tuple[str, ...],
+    context: Group | None = None,
     with_peaks: bool = False,
 ) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     """All heads read the same latents, so a query gathers them once. It works on `pairs` (query, key) at a time."""
@@ -152,7 +165,7 @@ def _gathered(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend_selected(
     scale: float, queries: Absorbed, selected: TopKIndices, table: Latents
-) -> tuple[Absorbed, Scores, Array]:
+) -> tuple[Absorbed, Float[Array, "batch query count"], Array]:
     """The mixed latents, and without a gradient, the heads' mean weights and each head's largest logit."""
     latents, logits = _gather_and_score(scale, queries, selected, table)
     weights = jax.nn.softmax(logits)
@@ -196,6 +209,7 @@ def _masked_in_cudnn(
     *,
     scale: float,
     head_axes: tuple[str, ...],
+    context: Group | None = None,
     with_peaks: bool = False,
 ) -> tuple[Mixed, Losses | None, MaxLogits | None]:
     """cuDNN keeps its weights to itself, so a kernel of ours works them out again from its logsumexp."""
@@ -232,7 +246,7 @@ def _fits_cudnn(queries: Any, latents: Any, up: Any, index: Any, selected: Any, 
     _, length, _, dim = queries.shape
     value_dim = up.shape[-1] - dim + latents.shape[-1] - up.shape[0]
     is_dense_enough = selected is None or length <= _MOST_MASKED * selected.shape[-1]
-    has_kernels = fits_square(queries) and (index is None or fits_mosaic(index))
+    has_kernels = latents.shape[1] == length and fits_square(queries) and (index is None or fits_mosaic(index))
     return is_dense_enough and has_kernels and cudnn_takes("hopper", queries, value_dim, has_mask=True)
 
 
@@ -250,7 +264,7 @@ def absorb(
     return into_latent, to_values.swapaxes(0, 1)
 
 
-def _gather(table: Float[Array, "batch seq dim"], selected: TopKIndices) -> Float[Array, "batch query count dim"]:
+def _gather(table: Float[Array, "batch key dim"], selected: TopKIndices) -> Float[Array, "batch query count dim"]:
     return jax.vmap(lambda rows, places: rows.at[places].get(mode="promise_in_bounds"))(table, jnp.maximum(selected, 0))
 
 
@@ -260,14 +274,18 @@ def as_mask(selected: TopKIndices, keys: int) -> Mask:
     return nothing.at[batch, query, selected].set(True, mode="drop", wrap_negative_indices=False)
 
 
-def _sample(key: Array, *types: Any, **_: Any) -> tuple[Any, ...]:
+def _sample(key: Array, *types: Any, context: Group | None = None, **_: Any) -> tuple[Any, ...]:
     *floats, index, selected, documents = types
     queries, latents, up = normal_like(key, floats)
     index = index and sample_index(jax.random.fold_in(key, 1), index)
     documents = sample_documents(key, documents)
-    chooser = index or IndexerProjections(queries, jnp.ones(queries.shape[:3]), queries[:, :, 0])
-    selected = selected and select_keys(chooser, selected.shape[-1], documents)
+    chooser = index or IndexerProjections(queries, jnp.ones(queries.shape[:3]), _any_keys(queries, latents))
+    selected = selected and select_keys(chooser, selected.shape[-1], documents, context=context)
     return queries, latents, up / math.sqrt(len(up)), index, selected, documents
+
+
+def _any_keys(queries: Heads, latents: Latents) -> Array:
+    return jnp.resize(latents, (*latents.shape[:2], queries.shape[-1]))
 
 
 def _gathering(architectures: tuple[Architecture, ...], sparsity: int, pairs: int) -> Kernel:

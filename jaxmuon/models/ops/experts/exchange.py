@@ -10,34 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int, Num
 
+from jaxmuon.models.ops.groups import Group
 from jaxmuon.models.ops.kernels import NVIDIA, Kernel, Op, normal_like
 from jaxmuon.models.ops.varying import vary, varying_axes
 
-Buffer = Float[Array, "_rows width"]
+Buffer = Num[Array, "_rows width"]
 Runs = Int[Array, "senders receivers experts"]
-
-
-class Group(NamedTuple):
-    """The devices along `axes` form groups of `size` neighbours. The network lies between groups, or also within them
-    if a group `spans_hosts`."""
-
-    axes: tuple[str, ...]
-    size: int
-    spans_hosts: bool = False
-
-    @property
-    def members(self) -> list[list[int]] | None:
-        """As the collectives take them."""
-        count = jax.lax.axis_size(self.axes)
-        if count == self.size:
-            return None
-        return [list(range(first, first + self.size)) for first in range(0, count, self.size)]
-
-    @property
-    def own_index(self) -> Int[Array, ""]:
-        return jax.lax.axis_index(self.axes) % self.size
 
 
 class Shapes(NamedTuple):
@@ -144,7 +124,10 @@ def _sample(key: Array, rows: Any, lengths: Any, *, group: Group, shapes: Shapes
     """Runs of any length, of which some are empty, in parcels of which some are full."""
     cuts = jax.random.randint(key, lengths.shape, -shapes.parcel // 4, shapes.parcel + shapes.parcel // 4)
     cuts = jnp.sort(jnp.clip(cuts, 0, shapes.parcel))
-    return normal_like(jax.random.fold_in(key, jax.lax.axis_index(group.axes)), rows), jnp.diff(cuts, prepend=0)
+    own_key = jax.random.fold_in(key, jax.lax.axis_index(group.axes))
+    is_bytes = rows.dtype == jnp.uint8
+    sample = jax.random.bits(own_key, rows.shape, jnp.uint8) if is_bytes else normal_like(own_key, rows)
+    return sample, jnp.diff(cuts, prepend=0)
 
 
 exchange = Op(

@@ -37,7 +37,7 @@ _TILE_COST_FULL = 64
 _TILE_COST_HALF = 768
 
 
-class _Products(NamedTuple):
+class Products(NamedTuple):
     """`times(tiles, matrices, counts, transpose)` is the sum of each of the tiles times its matrices.
     `add_outer(total, layer, left, right, counts)` adds leftᵀ right, summed over each expert's tiles."""
 
@@ -59,23 +59,23 @@ def tile_rows(load: float, matrices: ExpertMatrices) -> int:
     return 16 * math.ceil(_TILE_SLACK * load / tiles / 16)
 
 
-def _multiply(products: _Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> Results:
+def _multiply(products: Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> Results:
     arguments = tiles, matrices, counts
     return _differentiable(products, *vary(arguments, varying_axes(arguments)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(products: _Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> Results:
+def _differentiable(products: Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> Results:
     results = tuple(products.times([tiles], [x], counts, False) for x in matrices)
     return vary(results, varying_axes(tiles)), tuple(x.sink for x in matrices)
 
 
-def _forward(products: _Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> tuple[Results, Any]:
+def _forward(products: Products, tiles: Tiles, matrices: Matrices, counts: Counts) -> tuple[Results, Any]:
     without_sinks = [x._replace(sink=None) for x in matrices]
     return _differentiable(products, tiles, matrices, counts), (tiles, without_sinks, counts)
 
 
-def _backward(products: _Products, saved: Any, cotangents: Results) -> tuple[Any, ...]:
+def _backward(products: Products, saved: Any, cotangents: Results) -> tuple[Any, ...]:
     tiles, matrices, counts = saved
     d_results, totals = cotangents
     d_matrices = []
@@ -136,19 +136,23 @@ def _ragged_add_outer(total: Stack, layer: LayerIndex, left: Tiles, right: Tiles
     return by_layer(total).at[layer].add(outer).reshape(total.shape)
 
 
+IN_A_LOOP = Products(_loop_times, _loop_add_outer)
+RAGGED = Products(_ragged_times, _ragged_add_outer)
+
+
 def _mosaic(tiles: Tiles, matrices: Matrices, counts: Counts) -> Results:
     from jaxmuon.models.ops.experts import grouped_matmul_gpu  # Pallas takes a second to import.
 
-    return _multiply(_Products(grouped_matmul_gpu.times, grouped_matmul_gpu.add_outer), tiles, matrices, counts)
+    return _multiply(Products(grouped_matmul_gpu.times, grouped_matmul_gpu.add_outer), tiles, matrices, counts)
 
 
-def _fits_mosaic(tiles: Any, matrices: Any, counts: Any) -> bool:
+def fits_mosaic(tiles: Any, matrices: Any, counts: Any) -> bool:
     stack = matrices[0].stack
     is_aligned = tiles.shape[1] == KERNEL_TILE and all(size % KERNEL_TILE == 0 for size in stack.shape[-2:])
     return is_aligned and tiles.dtype == stack.dtype == jnp.bfloat16
 
 
-def _sample(key: Array, tiles: Any, matrices: Any, counts: Any) -> tuple[Any, ...]:
+def sample(key: Array, tiles: Any, matrices: Any, counts: Any) -> tuple[Any, ...]:
     """Uneven counts, with unused tiles, and an empty expert if at least two others remain."""
 
     def cut_down(x: ExpertMatrices) -> Any:  # Two layers show a wrong index as well as a whole stack, in less memory.
@@ -169,17 +173,12 @@ def _sample(key: Array, tiles: Any, matrices: Any, counts: Any) -> tuple[Any, ..
 
 grouped_matmul = Op(
     "grouped matmul",
-    functools.partial(_multiply, _Products(_loop_times, _loop_add_outer)),
-    _sample,
+    functools.partial(_multiply, IN_A_LOOP),
+    sample,
     (
-        Kernel("Mosaic grouped matmul", ("hopper",), _mosaic, _fits_mosaic),
+        Kernel("Mosaic grouped matmul", ("hopper",), _mosaic, fits_mosaic),
         # Only a TPU has it natively. Elsewhere it runs every expert on every row.
-        Kernel(
-            "ragged_dot",
-            ("tpu",),
-            functools.partial(_multiply, _Products(_ragged_times, _ragged_add_outer)),
-            lambda *_: True,
-        ),
+        Kernel("ragged_dot", ("tpu",), functools.partial(_multiply, RAGGED), lambda *_: True),
     ),
     tolerance=0.01,  # A result is rounded once.
 )
