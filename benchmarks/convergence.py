@@ -16,6 +16,7 @@ import numpy as np
 from measuring import interleave, print_header, print_row
 
 from jaxmuon.data.sampling.batches import held_out_batches, shuffled_batches
+from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.training.cluster.mesh import build_mesh
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.config.specs import data_spec, step_spec
@@ -49,7 +50,7 @@ class Runs:
     def __init__(self, text: str, cache: str, record: Path) -> None:
         self._settings, self._record = [*SETTINGS.split(), f"data.path={text}"], record
         self._data = Dataset(data_spec(load_config("glm5-tiny", self._settings)), RunFolder(cache))
-        self._held_out = list(held_out_batches(self._data.held_out, BATCH, most=None))
+        self._held_out = list(held_out_batches(self._data.held_out[0], BATCH))
         self._losses = json.loads(record.read_text()) if record.exists() else {}
         self._train_step = functools.lru_cache(3)(self._make_step)  # A second seed then compiles nothing.
         self._initial = {seed: self._train_step("AdamW", 10, 0.0, f"seed={seed}").init().params for seed in SEEDS}
@@ -71,7 +72,10 @@ class Runs:
         return math.inf if math.isnan(self._losses[key]) else self._losses[key]
 
     def stepper(self, name: str, steps: int, rate: float) -> functools.partial:
-        train_step, batch = self._train_step(name, steps, rate), shuffled_batches(self._data.training, BATCH, 0)[0]
+        train_step, batch = (
+            self._train_step(name, steps, rate),
+            shuffled_batches(self._data.training, BatchSizes(BATCH), 0)[0],
+        )
 
         def step(states: list) -> None:
             states[0], _ = jax.block_until_ready(train_step.step(states[0], batch))
@@ -86,7 +90,7 @@ class Runs:
 
     def _train(self, train_step: TrainStep, seed: int) -> float:
         state = train_step.start(jax.tree.map(jax.numpy.copy, self._initial[seed]), {})
-        batches = shuffled_batches(self._data.training, BATCH, seed)
+        batches = shuffled_batches(self._data.training, BatchSizes(BATCH), seed)
         for step in range(train_step.spec.schedule.total_steps):
             state, _ = train_step.step(state, batches[step])
         return train_step.weighted_loss(state, self._held_out)

@@ -16,7 +16,7 @@ from measuring import print_header, print_row
 
 from jaxmuon.data.files.kinds import RECORD_SUFFIX
 from jaxmuon.data.sampling.holding_out import History
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.inputs.sampling import Sampler
 from jaxmuon.training.inputs.sources import find_sources, open_source

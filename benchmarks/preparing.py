@@ -29,7 +29,7 @@ from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.run_folder import RunFolder
 settings = f"data.path={sys.argv[1]}", "data.seq_len=2048", "batch.size=32", "model.vocab_size=1048576"
 data = Dataset(data_spec(load_config("glm5-tiny", settings)), RunFolder(sys.argv[1] + "-run"))
-for _ in read_ahead(data.batches(slice(None)), 0, 500): pass
+for _ in read_ahead(data.batches(lambda _: slice(None)), 0, 500): pass
 """
 
 

@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("--tokenizer", metavar="NAME", required=True, help="bytes, a tokenizer.json or a hub name")
     prepare.add_argument("--out", metavar="PREFIX", required=True, help="writes PREFIX.bin and PREFIX.idx")
     prepare.add_argument("--text-key", metavar="KEY", help="the field or column with the text, if not `text`")
+    prepare.add_argument("--processes", metavar="N", type=int, help="how many hosts share the files, a pair each")
+    prepare.add_argument("--process-id", metavar="I", type=int, help="which of them this is, from 0")
 
     export = commands.add_parser("export", help="write a run's latest checkpoint as a Hugging Face folder")
     export.set_defaults(module="export")
@@ -77,10 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT_DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     export.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint than the latest")
+    export.add_argument("--ema", action="store_true", help="the average of the weights under optimizer.ema")
 
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("model", metavar="MODEL", help="a run's folder, a Hugging Face folder or a hub name")
     model.add_argument("--step", metavar="N", type=int, help="an earlier checkpoint of a run than the latest")
+    model.add_argument("--ema", action="store_true", help="a run's average of its weights under optimizer.ema")
     model.add_argument("--past-max-positions", action="store_true", help="allow more positions than the model has")
 
     evaluate = commands.add_parser("eval", parents=[model], help="score a model on all of data.path")
@@ -108,6 +112,11 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("--out", metavar="FILE", required=True, help="a .png, .svg or .pdf")
     plot.add_argument("--metric", metavar="NAME", action="append", default=[], help="any in metrics.jsonl; repeatable")
     plot.add_argument("--x", choices=["step", "tokens", "time"], default="step", help="the axis (default: step)")
+
+    compare = commands.add_parser("compare", help="print the settings in which runs differ, and their final losses")
+    compare.set_defaults(module="compare")
+    compare.add_argument("folders", metavar="RUN_DIR", nargs="+")
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 

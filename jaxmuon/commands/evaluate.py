@@ -41,6 +41,7 @@ from jaxmuon.training.config.specs import data_spec, step_spec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.lineage import position_at_end
 from jaxmuon.training.inputs.sampling import Sampler, describe_source, new_sampler
+from jaxmuon.training.inputs.scored import Trained
 from jaxmuon.training.inputs.sources import (
     SourceFiles,
     TokenizedSource,
@@ -67,7 +68,13 @@ def run(arguments: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         with checking():
             stack.enter_context(tidying_on_signals())
-            options = arguments.overrides, arguments.step, joining(arguments), arguments.past_max_positions
+            options = (
+                arguments.overrides,
+                arguments.step,
+                joining(arguments),
+                arguments.past_max_positions,
+                arguments.ema,
+            )
             evaluate = stack.enter_context(open_evaluation(arguments.model, *options))
         score = evaluate()
     if is_main_process():
@@ -76,11 +83,16 @@ def run(arguments: Namespace) -> None:
 
 @contextlib.contextmanager
 def open_evaluation(
-    name: str, overrides: Sequence[str], step: int | None, join: Join | None, past_max_positions: bool = False
+    name: str,
+    overrides: Sequence[str],
+    step: int | None,
+    join: Join | None,
+    past_max_positions: bool = False,
+    ema: bool = False,
 ) -> Iterator[Callable[[], Score]]:
     """Entering raises `ValueError` for a mistake, before anything compiles. It yields what does the work."""
     changes = _read_changes(overrides)
-    folder, step = find_run(name, step)
+    folder, step = find_run(name, step, ema)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to_console(to_stderr=True))
         path = stack.enter_context(held_path(folder, step)) if folder else None
@@ -90,6 +102,8 @@ def open_evaluation(
         with raise_on_all_hosts():
             train_step = TrainStep(step_spec(config), *build_mesh(config.layout, processes))
             saved = CheckpointReader(path) if path else None
+            if saved and ema:
+                saved.check_has_average()
             earlier = data_state_of(saved, folder, is_own=False) if saved and folder else None
             is_own_data = bool(saved) and not {"path", "format", "tokenizer"} & changes.get("data", {}).keys()
             found = find_sources(config.data, earlier, is_resumed=is_own_data)
@@ -113,7 +127,7 @@ def open_evaluation(
                 }
         facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
         check_same(facts, "Give every process the same files, and --step if the run is live.")
-        yield lambda: _score(train_step, weights, sources) | counts
+        yield lambda: _score(train_step, weights, sources, ema) | counts
 
 
 def describe_score(score: Score) -> str:
@@ -226,19 +240,22 @@ def _trained_fraction(
     """How much of the data is in what the run or its parents train on. None if its folder does not tell."""
     if not all(map(names_documents, earlier.records)):
         return None
+    scored = Catalog.joined([source.split.catalog for source in sources])
     try:
-        trained = position_at_end(earlier, opened, cache).history.trained
+        listed = position_at_end(earlier, opened, cache).history.trained
+        trained = [*listed, Trained(listed, earlier.folder.large_files(), cache).in_large_files([scored])]
     except ValueError:
         return None
-    scored = Catalog.joined([source.split.catalog for source in sources])
     return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)
 
 
-def _score(train_step: TrainStep, weights: CheckpointReader | PretrainedWeights, sources: dict[str, Source]) -> Score:
+def _score(
+    train_step: TrainStep, weights: CheckpointReader | PretrainedWeights, sources: dict[str, Source], ema: bool
+) -> Score:
     stored = weights.manifest.kernel_choice if isinstance(weights, CheckpointReader) else None
     train_step, _ = with_chosen_kernels(train_step, stored, may_time=False)  # The times would include a backward pass.
     if isinstance(weights, CheckpointReader):
-        state = weights.restore_model(train_step.state_spec)
+        state = weights.restore_model(train_step.state_spec, ema=ema)
     else:
         params, model_state = pretrained_stacks(train_step.pipe, weights)
         state = TrainState(params, model_state, None)
@@ -246,7 +263,7 @@ def _score(train_step: TrainStep, weights: CheckpointReader | PretrainedWeights,
     rows = train_step.own_rows()
     scores = {}
     for name, source in sources.items():
-        batches = counting(held_out_batches([source], size, None, rows), math.ceil(len(source) / size), "Scoring")
+        batches = counting(held_out_batches(source, size, rows=rows), math.ceil(len(source) / size), "Scoring")
         loss = train_step.weighted_loss(state, batches)
         if not math.isfinite(loss):
             raise FloatingPointError(f"The loss on {name} is {loss}. The model's weights may be ruined.")

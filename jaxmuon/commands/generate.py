@@ -51,6 +51,7 @@ class Request(NamedTuple):
     seed: int
     ignore_generation_config: bool
     past_max_positions: bool
+    ema: bool = False
 
 
 class _Model(NamedTuple):
@@ -89,8 +90,10 @@ def stream_text(name: str, step: int | None, request: Request) -> Iterator[str]:
     check_asked(asked | {"max_tokens": request.max_tokens})
     if not 0 <= request.seed < _SEEDS:
         raise ValueError(f"--seed is {request.seed}, but must be from 0 to {_SEEDS - 1}.")
-    folder, step = find_run(name, step)
+    folder, step = find_run(name, step, request.ema)
     with held_checkpoint(folder, step) if folder else contextlib.nullcontext() as saved:
+        if saved and request.ema:
+            saved.check_has_average()
         described = _of_run(folder, saved, is_chosen=step is not None) if folder and saved else _of_folder(name)
         config, tokenizer, companions, template_kwargs = described
         ids, end_of_turn = _encode(request.prompt, tokenizer, template_kwargs if request.chat else None)
@@ -98,7 +101,7 @@ def stream_text(name: str, step: int | None, request: Request) -> Iterator[str]:
         settings = choose_settings(stored, asked, sample=request.sample)
         limit = None if request.past_max_positions else config.max_positions()
         max_tokens = token_budget(request.max_tokens, _DEFAULT_MAX_TOKENS, len(ids), settings, limit)
-        weights = saved.weights() if saved else PretrainedWeights(name, config).read_all()
+        weights = saved.weights(ema=request.ema) if saved else PretrainedWeights(name, config).read_all()
         model = model_with(config, weights, jnp.float32, companions)
 
     # A run that names no stop token has learnt its tokenizer's, which its export gets too.

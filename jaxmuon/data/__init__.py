@@ -14,13 +14,15 @@ from jaxmuon.data.sampling.batches import (
     as_weighted,
     held_out_batches,
     read_ahead,
+    share_out,
     shuffled_batches,
 )
 from jaxmuon.data.sampling.catalog import Catalog, Counts
 from jaxmuon.data.sampling.order import Cursor, all_cursors, samples_drawn, shuffle_seed
 from jaxmuon.data.sampling.packed import Packed, pack_text, stack
+from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.data.sampling.sources import Packing, SampleSplit, Source
-from jaxmuon.data.text.cache import cached_corpora, open_corpus
+from jaxmuon.data.text.cache import cached_corpora, open_text
 from jaxmuon.data.text.corpus import Corpus, Excerpt
 from jaxmuon.data.text.earlier_readers import find_legacy_files, tokenizer_of_reader
 from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE
@@ -46,6 +48,7 @@ __all__ = [
     "READER",
     "RESERVED_ARGUMENTS",
     "SECOND_READER",
+    "BatchSizes",
     "ByteTokenizer",
     "Catalog",
     "ChatRules",
@@ -81,10 +84,11 @@ __all__ = [
     "identify",
     "load_tokenizer",
     "open_chats",
-    "open_corpus",
+    "open_text",
     "pack_text",
     "read_ahead",
     "samples_drawn",
+    "share_out",
     "shuffle_seed",
     "shuffled_batches",
     "stack",

@@ -20,6 +20,9 @@ import huggingface_hub.constants
 from huggingface_hub import errors
 from huggingface_hub.utils import parse_ratelimit_headers, tqdm
 
+from jaxmuon.io.buckets import local_copy
+from jaxmuon.io.paths import as_path, is_in_bucket
+
 PATIENCE_SECONDS = 600  # Two of the hub's windows of five minutes.
 _FIRST_WAIT_SECONDS = 2
 _LONGEST_WAIT_SECONDS = 60
@@ -47,8 +50,12 @@ class _BytesBar(tqdm):
 
 
 def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Snapshot:
-    """Downloads the files that match `patterns`, unless `name` is a folder."""
-    path = Path(os.path.expanduser(name))
+    """Downloads the files that match `patterns`, unless `name` is a local folder."""
+    path = as_path(name)
+    if is_in_bucket(path):
+        if not path.is_dir():
+            raise ValueError(f"{name} is not a folder of that bucket.")
+        path = local_copy(path, patterns)
     if os.path.isdir(path):
         if revision is not None:
             raise ValueError(f"revision is {revision!r}, but {name} is a folder, which has none. Set it to null.")

@@ -1,11 +1,14 @@
 """Writes files so that a full disk names its path, and a kill leaves no half of one."""
 
 import contextlib
+import io
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from jaxmuon.io.paths import is_in_bucket, reason
 
 
 @contextlib.contextmanager
@@ -16,12 +19,20 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
     except OSError as error:
         if error.errno is None or error.filename is not None:
             raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 @contextlib.contextmanager
 def write_atomic(path: Path) -> Iterator[BinaryIO]:
-    """Yields a hidden file, which takes the place of `path` once it is whole."""
+    """Yields a hidden file, which takes the place of `path` once it is whole. In a bucket, one write does."""
+    if is_in_bucket(path):
+        content = io.BytesIO()
+        yield content
+        try:
+            path.write_bytes(content.getvalue())
+        except Exception as error:  # Each client has kinds of its own.
+            raise OSError(f"{path} cannot be written. {reason(error)}") from None
+        return
     partial = path.with_name(f".partial-{secrets.token_hex(8)}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -45,6 +45,8 @@ def check_rate_does_not_jump(
         steps += 1
     words = [f"init_from={folder.checkpoints / str(step)}", f"output_dir={folder.path.resolve()}-longer"]
     words += [f"steps={steps}", f"optimizer.warmup_steps={warmup}"]
+    if saved.manifest.config["batch"].get("ramp"):
+        words.append("batch.ramp=null")
     if has_other_changes:  # The run's own config lacks those.
         advice += ". In place of its budget, give this command"
     else:

@@ -12,7 +12,7 @@ from jaxmuon.optim import map_with_path
 from jaxmuon.training.checkpoint.health import has_overflowed, non_finite
 from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
 from jaxmuon.training.checkpoint.restore import CheckpointReader
-from jaxmuon.training.state import MODEL_PARTS, TrainState, from_parts, to_parts
+from jaxmuon.training.state import AVERAGE, MODEL_PARTS, TrainState, from_parts, to_parts
 from jaxmuon.training.step.train_step import CompiledStep, TrainStep
 from pipeline.checkpoint.parts import UNSTACKED
 
@@ -21,7 +21,7 @@ def compile_and_initialize(train_step: TrainStep) -> tuple[CompiledStep, TrainSt
     with ThreadPoolExecutor(1) as pool:  # For the first third of its work, the compiler uses only one core.
         compiling = pool.submit(train_step.lower_step().compile, train_step.compiler_options)
         init = train_step.compile_init()
-        return CompiledStep(compiling.result(), train_step.peaks), init()
+        return CompiledStep(compiling.result(), train_step.rates), init()
 
 
 def load_pretrained_state(weights: PretrainedWeights, train_step: TrainStep) -> TrainState:
@@ -51,7 +51,7 @@ def _fresh_except(trained: Collection[str], state: TrainState, train_step: Train
     def fill(state: TrainState) -> TrainState:
         parts = to_parts(state)
         fresh = to_parts(train_step.start(state.params, state.model_state))
-        for part in parts.keys() - {*MODEL_PARTS, UNSTACKED}:
+        for part in parts.keys() - {*MODEL_PARTS, AVERAGE, UNSTACKED}:
             for stack, stored in parts[part].items():
                 mask = np.expand_dims(is_trained[stack], tuple(range(is_trained[stack].ndim, stored.ndim)))
                 parts[part][stack] = jnp.where(mask, stored, fresh[part][stack])

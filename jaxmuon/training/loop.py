@@ -52,6 +52,15 @@ class Outcome(NamedTuple):
     signal: int
 
 
+class LossSpike(Exception):
+    """The loss at a `step` has not come back to that of the `good` checkpoint, and the run may go back there."""
+
+    def __init__(self, step: int, good: GoodStep, cause: str) -> None:
+        super().__init__(cause)
+        self.step = step
+        self.good = good
+
+
 class _Finished(NamedTuple):
     """A step that the host has caught up with, and the `rows` that it trained on."""
 
@@ -63,7 +72,10 @@ class _Finished(NamedTuple):
 
 
 class Loop:
-    """Goes from the steps that are `done` to the `total`. `data_after` gives the position in the data at any step."""
+    """Goes from the steps that are `done` to the `total`. `data_after` gives the position in the data at any step.
+
+    If it `may_roll_back`, it raises `LossSpike` where it would save a state that has spiked, or stop a diverged run.
+    """
 
     def __init__(
         self,
@@ -76,7 +88,10 @@ class Loop:
         done: int,
         total: int,
         last_good: GoodStep | None,
+        may_roll_back: bool = False,
     ) -> None:
+        self._may_roll_back = may_roll_back
+        self._step = done
         self._train_step = train_step
         self._batches = batches
         self._data_after = data_after
@@ -101,6 +116,20 @@ class Loop:
         pending_signal: Callable[[], int],
         profile_folder: Path | None = None,
     ) -> Outcome:
+        try:
+            return self._take_steps(state, steps, writer, pending_signal, profile_folder)
+        except FloatingPointError:
+            self._roll_back("The loss, a gradient or a weight was not finite")
+            raise
+
+    def _take_steps(
+        self,
+        state: TrainState,
+        steps: RunningSteps,
+        writer: CheckpointWriter,
+        pending_signal: Callable[[], int],
+        profile_folder: Path | None,
+    ) -> Outcome:
         """The host starts a step before it reads the metrics of the one before, so that the devices never wait for it.
 
         A step consumes its state, so the host catches up wherever it needs one: to evaluate, to save or to stop.
@@ -113,6 +142,7 @@ class Loop:
                 if profile_folder and step == min(self._done + _PROFILED[0], self._total):
                     steps.finish()
                     profiler.enter_context(profiling(profile_folder))
+                self._step = step
                 state = steps.start(step, state, self._train_step.shard_batch(rows))
 
                 signal = pending_signal()
@@ -156,6 +186,8 @@ class Loop:
         if is_last and is_finite:
             loss = self._check_loss(finished.step, finished.state, finished.rows)
             is_finite = math.isfinite(loss)
+        if is_last and not is_finite:
+            self._roll_back("The loss, a gradient or a weight was not finite")
         self._save(writer, finished, loss, is_finite=is_finite)
         if is_finite:
             return
@@ -176,9 +208,15 @@ class Loop:
 
     def _check_loss(self, step: int, state: TrainState, rows: Rows) -> float:
         """Returns the loss after the update, which the step's own does not show, and notes the last good step."""
-        loss = self._train_step.weighted_loss(state, [as_weighted(rows)])
+        loss = self._train_step.weighted_loss(state, [self._train_step.filled_up(as_weighted(rows))])
         self._last_good = latest_good(self._last_good, step, loss)
         warning = loss_spike_warning(self._last_good, step, loss)
-        if warning:
+        if warning and self._last_good:
+            self._roll_back(f"The loss had risen from {self._last_good.lowest_loss:.3f} to {loss:.3f}")
             log.warning(warning)
         return loss
+
+    def _roll_back(self, cause: str) -> None:
+        """Returns only if the run cannot."""
+        if self._may_roll_back and self._last_good:
+            raise LossSpike(self._step, self._last_good, cause)

@@ -1,11 +1,10 @@
 """What a run starts from: its own latest checkpoint, another run's, or nothing."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxmuon.io.paths import require_local
+from jaxmuon.io.paths import real_name
 from jaxmuon.models.hf import with_special_tokens
 from jaxmuon.training.checkpoint.finding import held_checkpoint
 from jaxmuon.training.checkpoint.manifest import Lineage
@@ -85,7 +84,7 @@ class ResumePoint(NamedTuple):
         return Lineage(
             checkpoint=str(self.parent_checkpoint.path),
             tokens=self.parent_checkpoint.manifest.inherited.tokens
-            + self.parent_checkpoint.step * spec.batch_size * spec.data.seq_len,
+            + spec.batch_sizes.samples(self.parent_checkpoint.step) * spec.data.seq_len,
             schedule_start=schedule.start,
             mixed=data.position.mixed,
             data=data.after(0),
@@ -154,6 +153,7 @@ def find_resume_point(config: Config, folder: RunFolder) -> Iterator[ResumePoint
                     )
                 point = _point_at(saved, RunFolder(path), is_own=False)
                 check_can_branch(point.changes(settings))
+                _check_ramp_is_new(config, saved)
         if config.init_from:
             advice = "Name one that stays, as in RUN/checkpoints/STEP."
             check_same(
@@ -166,7 +166,8 @@ def data_state_of(saved: CheckpointReader, folder: RunFolder, *, is_own: bool) -
     manifest = saved.manifest
     lineage = manifest.inherited
     spec = data_spec(stored_config(manifest.config))
-    return DataState(folder, spec, saved.step, manifest.data, is_own, lineage.data, lineage.set_aside, lineage.mixed)
+    inherited = lineage.data, lineage.set_aside, lineage.mixed
+    return DataState(folder, spec, saved.step, manifest.data, is_own, *inherited, skipped=sum(manifest.rollbacks))
 
 
 def _point_at(saved: CheckpointReader, folder: RunFolder, *, is_own: bool) -> ResumePoint:
@@ -177,6 +178,14 @@ def _point_at(saved: CheckpointReader, folder: RunFolder, *, is_own: bool) -> Re
 
 
 def _check_is_elsewhere(init_from: str, folder: RunFolder) -> None:
-    require_local("init_from", init_from)
-    if os.path.realpath(run_and_step(init_from)[0]) == os.path.realpath(folder.path):
+    if real_name(run_and_step(init_from)[0]) == real_name(folder.path):
         raise ValueError(f"init_from is in {folder.path}, which is output_dir too. Set output_dir to a new folder.")
+
+
+def _check_ramp_is_new(config: Config, parent: CheckpointReader) -> None:
+    """A branch that is made from its parent's config may or may not be meant to go back to small batches."""
+    if config.batch.ramp and config.batch.ramp == stored_config(parent.manifest.config).batch.ramp:
+        raise ValueError(
+            "batch.ramp is that of init_from's run, and would begin anew here. Set batch.ramp=null to go on at "
+            "batch.size, or give this run a ramp of its own."
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -16,39 +17,51 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from jaxmuon.data import DAMAGED_ARCHIVE, Catalog
-from jaxmuon.io.paths import require_local
+from jaxmuon.io.buckets import files_in
+from jaxmuon.io.lease import Lease
+from jaxmuon.io.paths import as_path, is_file, is_in_bucket, local_cache
 from jaxmuon.io.writing import write_atomic
 
 NEW_FOLDER = "or set output_dir to a new folder."
 """The end of the advice in an error."""
 
 CONFIG_NAME = "config.yaml"
+METRICS_NAME = "metrics.jsonl"
+LAYERS_NAME = "layers.jsonl"
 METADATA_NAME = "_CHECKPOINT_METADATA"  # Orbax keeps a checkpoint's manifest in this file.
+_LARGE_FILES = "files.json"
 _HEADER = "# The resolved settings of this run, rewritten each time it starts.\n"
 
 
 class RunFolder:
+    """`local` is the folder itself, or for one in a bucket, this machine's place for what needs a file system."""
+
     def __init__(self, path: str | Path) -> None:
-        require_local("output_dir", str(path))
-        self.path = path = Path(os.path.expanduser(path))
+        self.path = path = as_path(path)
+        self.local = local_cache(path) if is_in_bucket(path) else path
+        self._lease: Lease | None = None
         self.config = path / CONFIG_NAME
-        self.metrics = path / "metrics.jsonl"
+        self.metrics = path / METRICS_NAME
         self.checkpoints = path / "checkpoints"
-        self.tensorboard = path / "tensorboard"
+        self.tensorboard = self.local / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model_files = path / "pretrained-files"
-        self.tokens = path / "cache" / "tokens"
+        self.tokens = self.local / "cache" / "tokens"
         self.documents = path / "documents"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes the folder and locks it. The system frees the lock however the process ends."""
-        is_new = self._make()
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise ValueError(f"Another process is running in {self.path}. Stop it, or change output_dir.") from None
-        with lock:
+        is_new = not is_in_bucket(self.path) and self._make()
+        with contextlib.ExitStack() as lock:
+            try:
+                if is_in_bucket(self.path):
+                    self._lease = Lease(self.path)
+                    lock.enter_context(self._lease.held())
+                else:
+                    lock.enter_context(filelock.FileLock(self.path / ".lock").acquire(blocking=False))
+            except (filelock.Timeout, BlockingIOError):
+                raise ValueError(f"Another process is running in {self.path}. Stop it, or change output_dir.") from None
             self._check_is_ours()
             try:
                 yield
@@ -58,6 +71,17 @@ class RunFolder:
                     with contextlib.suppress(OSError):
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
+
+    def check_is_held(self) -> None:
+        if self._lease:
+            self._lease.check()
+
+    def tokenizing(self) -> contextlib.AbstractContextManager[Any]:
+        """For a run in a bucket, each host has its own cache of tokens, which its processes fill in turn."""
+        if self.local == self.path:
+            return contextlib.nullcontext()
+        self.local.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(self.local / ".lock")
 
     def save_settings(self, settings: Mapping[str, Any]) -> None:
         with write_atomic(self.config) as file:
@@ -94,8 +118,14 @@ class RunFolder:
         """Its folder, if the run has one, and it is unchanged."""
         return self.tokenizer if self.kept_files(self.tokenizer) else None
 
-    def keep_catalogs(self, catalogs: Iterable[Catalog]) -> None:
-        """Makes `documents` hold just these, so that a branch knows what was read even once the data is gone."""
+    def keep_catalogs(self, catalogs: Iterable[Catalog], large_files: Mapping[int, str] = {}) -> None:
+        """Makes `documents` hold just these, so that a branch knows what was read even once the data is gone.
+
+        Of a source that they know only by file, `large_files` say where its documents are listed.
+        """
+        if large_files:
+            with write_atomic(self.documents / _LARGE_FILES) as file:
+                file.write(json.dumps(large_files, indent=0).encode())
         wanted = {self.documents / f"{catalog.digest}.npz": catalog for catalog in catalogs}
         for path in set(self.documents.glob("[0-9a-f]" * 64 + ".npz")) - wanted.keys():
             path.unlink()
@@ -104,9 +134,16 @@ class RunFolder:
                 with write_atomic(path) as file:
                     np.savez(file, hashes=catalog.hashes, lengths=catalog.lengths)
 
+    def large_files(self) -> dict[int, str]:
+        path = self.documents / _LARGE_FILES
+        try:
+            return {int(key): name for key, name in json.loads(path.read_bytes()).items()} if path.exists() else {}
+        except (ValueError, AttributeError):
+            raise ValueError(f"{path} is damaged, and says what the run has trained on. Copy it anew.") from None
+
     def read_catalog(self, digest: str) -> Catalog:
         path = self.documents / f"{digest}.npz"
-        with contextlib.suppress(FileNotFoundError, *DAMAGED_ARCHIVE), path.open("rb") as file, np.load(file) as stored:
+        with contextlib.suppress(FileNotFoundError, *DAMAGED_ARCHIVE), np.load(io.BytesIO(path.read_bytes())) as stored:
             catalog = Catalog(stored["hashes"], stored["lengths"])
             if catalog.digest == digest:
                 return catalog
@@ -117,7 +154,9 @@ class RunFolder:
 
     def set_metrics_aside(self) -> Path:
         names = (self.path / f"metrics.{number}.jsonl" for number in itertools.count(1))
-        return self.metrics.rename(next(path for path in names if not path.exists()))
+        target = next(path for path in names if not path.exists())
+        self.metrics.rename(target)
+        return target
 
     def _make(self) -> bool:
         try:
@@ -141,7 +180,7 @@ class RunFolder:
 
 def is_saved_config(path: Path) -> bool:
     """Whether `save_settings` wrote this file."""
-    if not os.path.isfile(path):
+    if not is_file(path):
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(len(_HEADER)) == _HEADER
@@ -149,7 +188,8 @@ def is_saved_config(path: Path) -> bool:
 
 def checkpoint_manifests(folder: Path) -> list[Path]:
     """The files in which Orbax keeps those of a run. A folder without any has nothing to resume."""
-    return [path for path in folder.glob(f"checkpoints/*/{METADATA_NAME}") if path.parent.name.isdecimal()]
+    steps = [path for path in folder.glob("checkpoints/[0-9]*") if path.name.isdecimal()]
+    return [path / METADATA_NAME for path in steps if (path / METADATA_NAME).exists()]
 
 
 def manifest_json(path: Path) -> Any:
@@ -159,8 +199,8 @@ def manifest_json(path: Path) -> Any:
 
 def run_and_step(name: str) -> tuple[Path, int | None]:
     """A run's folder, and if `name` is one of its checkpoints, that one's step."""
-    path = Path(os.path.expanduser(name))
-    whole = Path(os.path.abspath(path))
+    path = as_path(name)
+    whole = path if is_in_bucket(path) else Path(os.path.abspath(path))
     if whole.name.isdecimal() and whole.parent.name == "checkpoints" and not (path / "checkpoints").is_dir():
         return whole.parent.parent, int(whole.name)
     return path, None
@@ -180,8 +220,3 @@ def _checksum_lines(folder: Path, files: Mapping[str, bytes]) -> list[bytes]:
     return [
         os.fsencode(f"{hashlib.sha256(x).hexdigest()}  {folder.name}/{name}\n") for name, x in sorted(files.items())
     ]
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    """At any depth, by their paths inside it."""
-    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}

@@ -9,17 +9,22 @@ from pipeline import Place
 from pipeline.checkpoint.parts import Parts, join_parts, split_into_parts
 
 MODEL_PARTS = ("params", "model_state")
+AVERAGE = "average"
 
 Stacks = dict[str, Any]
 """Variables as the pipeline holds them: like layers' in one `[stage, slot, ...]` array, and a tied one alone."""
 
 
 class TrainState(NamedTuple):
-    """`params` are float32. `model_state` is the model's other variables, such as expert biases."""
+    """`params` are float32. `model_state` is the model's other variables, such as expert biases.
+
+    The `average` is that of the `params` under `optimizer.ema`.
+    """
 
     params: Stacks
     model_state: Stacks
     optimizer: Any
+    average: Stacks | None = None
 
 
 class StateSpec(NamedTuple):

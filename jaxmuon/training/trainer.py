@@ -12,10 +12,16 @@ from jax.sharding import Mesh
 
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
-from jaxmuon.training.checkpoint.health import loss_spike_warning, non_finite
+from jaxmuon.training.checkpoint.health import GoodStep, loss_spike_warning, non_finite
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.save import CheckpointWriter
-from jaxmuon.training.checkpoint.storage import remove_unfinished, saved_steps
+from jaxmuon.training.checkpoint.storage import (
+    check_can_hold,
+    drop_after,
+    remove_unfinished,
+    saved_steps,
+    wait_for_all_processes,
+)
 from jaxmuon.training.cluster.compilation_cache import caching_programs
 from jaxmuon.training.cluster.launch import load_together
 from jaxmuon.training.cluster.layout import Layout
@@ -29,30 +35,29 @@ from jaxmuon.training.cluster.sync import (
     main_process_first,
     raise_on_all_hosts,
 )
-from jaxmuon.training.config.files import ConfigSource, load_config, outline_layout
+from jaxmuon.training.config.files import ConfigSource, dotted, load_config, outline_layout
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.config.specs import DataSpec, data_spec, step_spec
 from jaxmuon.training.initial_state import compile_and_initialize, load_pretrained_state, restore_finite
 from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.inputs.sources import check_has_path
 from jaxmuon.training.kernels.choice import with_chosen_kernels
-from jaxmuon.training.loop import Intervals, Loop, Outcome
+from jaxmuon.training.loop import Intervals, Loop, LossSpike, Outcome
 from jaxmuon.training.monitoring import summary
-from jaxmuon.training.monitoring.console import ConsoleTracker, timing_compilation
-from jaxmuon.training.monitoring.metrics_file import JsonLinesTracker
-from jaxmuon.training.monitoring.routing_watch import RoutingWatch
+from jaxmuon.training.monitoring.console import timing_compilation
+from jaxmuon.training.monitoring.services import TrackedRun, check_installed
 from jaxmuon.training.monitoring.speed import Speedometer
-from jaxmuon.training.monitoring.tensorboard import TensorBoardTracker
 from jaxmuon.training.monitoring.trackers import CallbackTracker, StepCallback, Tracker, Trackers
 from jaxmuon.training.planning.limits import check_fits
+from jaxmuon.training.reporting import open_trackers
 from jaxmuon.training.resume import find_resume_point
 from jaxmuon.training.run_folder import RunFolder
 from jaxmuon.training.running import RunningSteps
 from jaxmuon.training.state import KernelChoice, TrainState
+from jaxmuon.training.step.ramp import RampedStep
 from jaxmuon.training.step.schedules import updates_before_decay
 from jaxmuon.training.step.train_step import CompiledStep, TrainStep
 from jaxmuon.training.step.validation import Validation
-from pipeline.checkpoint.paths import check_path
 
 
 def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = None) -> Path:
@@ -103,7 +108,7 @@ def open_trainer(config: Config, processes: int | None = 1) -> Iterator["Trainer
         with raise_on_all_hosts():
             layout, mesh = build_mesh(config.layout, processes)
             folder = RunFolder(config.output_dir)
-            check_path(folder.path)
+            check_can_hold(folder.path)
             if is_main_process():
                 folder_lock.enter_context(folder.claimed())
         check_same_folder(folder.path)
@@ -123,6 +128,8 @@ class Trainer:
         self._parent_lock = parent_lock
         self._start = start = parent_lock.enter_context(find_resume_point(config, folder))
         check_has_path(config.data)
+        with raise_on_all_hosts():
+            check_installed(config.trackers if is_main_process() else ())
 
         # Tokenising takes long, so a mistake in the model is found first, unless the data gives the number of steps.
         data = None
@@ -149,11 +156,16 @@ class Trainer:
         self._lineage = start.lineage(spec.schedule, data)
         rows = self._train_step.own_rows()
         with raise_on_all_hosts():
-            self._batches = data.batches(rows)
-            self._validation = Validation(data.held_out, data.validation, config.batch.size, config.eval.batches, rows)
+            scored = data.held_out_by_name, data.validation
+            self._validation = Validation(*scored, config.batch.size, config.eval.batches, rows)
         saving = config.checkpoint
         self._intervals = Intervals(config.eval.every, saving.every, saving.keep_every, self._last_stable_step())
         self._keep = saving.keep
+        self._most_rollbacks = saving.rollbacks
+        self._rollbacks = list(start.own_checkpoint.manifest.rollbacks) if start.own_checkpoint else []
+        self._milestones = start.milestones()
+        self._batch_sizes = config.batch_sizes
+        self._tracker_names = config.trackers
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
         """Trains to the last step, from the latest checkpoint. Returns the signal that stopped it, or 0."""
@@ -183,29 +195,57 @@ class Trainer:
         self._train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
         with timing_compilation():
             program, state = self._compile_and_load()
-        loop = Loop(
+        program = RampedStep(self._train_step, program)
+        first_metrics = self._score_before_training(state)
+        done = self._start.step
+        last_good = own.manifest.good_step if own else None
+        with deferred_signals(lambda: callback.error is not None) as pending_signal:
+            while True:
+                try:
+                    loop = self._loop(done, last_good)
+                    loop.check_resumed_state(state)
+                    with (
+                        contextlib.closing(self._open_writer(kernels)) as writer,
+                        self._running_steps(program, done, callback, first_metrics) as steps,
+                    ):
+                        profile_folder = self._folder.tensorboard if profile else None
+                        return loop.run(state, steps, writer, pending_signal, profile_folder)
+                except LossSpike as spike:
+                    last_good = spike.good
+                    self._skip_batches(spike)
+                del state  # Two would not fit, and the exception has held the last until here.
+                done = last_good.step
+                state = restore_finite(CheckpointReader(self._folder.checkpoints / str(done)), self._train_step)
+
+    def _loop(self, done: int, last_good: GoodStep | None) -> Loop:
+        skipped = sum(self._rollbacks)
+        return Loop(
             self._train_step,
-            self._batches,
+            self._data.batches(self._train_step.own_rows, skipped),
             self._validation,
             self._intervals,
-            data_after=self._data.after,
-            done=self._start.step,
+            data_after=functools.partial(self._data.after, skipped=skipped),
+            done=done,
             total=self._total_steps,
-            last_good=own.manifest.good_step if own else None,
+            last_good=last_good,
+            may_roll_back=len(self._rollbacks) < self._most_rollbacks,
         )
-        loop.check_resumed_state(state)
-        first_metrics = self._score_before_training(state)
-        with (
-            deferred_signals(lambda: callback.error is not None) as pending_signal,
-            contextlib.closing(self._open_writer(kernels)) as writer,
-        ):
-            trackers, speedometer = self._open_trackers(callback)
-            with contextlib.closing(trackers):
-                steps = RunningSteps(program, trackers, speedometer, self._train_step.norms.layers, first_metrics)
-                return loop.run(state, steps, writer, pending_signal, self._folder.tensorboard if profile else None)
+
+    def _skip_batches(self, spike: LossSpike) -> None:
+        """All since the good checkpoint, as PaLM's run did (arXiv 2204.02311): with others, the spike seldom recurs."""
+        good = spike.good.step
+        self._rollbacks.append(self._batch_sizes.samples(spike.step) - self._batch_sizes.samples(good))
+        self._milestones = [step for step in self._milestones if step <= good]
+        log.warning(
+            f"{spike} by step {spike.step}. Going back to checkpoint {good}, and skipping the batches since: rollback "
+            f"{len(self._rollbacks)} of {self._most_rollbacks}."
+        )
+        if is_main_process():
+            drop_after(self._folder.checkpoints, good)
+        wait_for_all_processes(f"rolled back {len(self._rollbacks)}")
 
     def _open_data(self, spec: DataSpec) -> Dataset:
-        with main_process_first(self._folder.path):  # It tokenises for all.
+        with main_process_first(self._folder.path), self._folder.tokenizing():  # Of a local folder, it does so for all.
             data = Dataset(spec, self._folder, self._start.data_state)
         check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
         return data
@@ -228,7 +268,7 @@ class Trainer:
             log.warning(warning)
         if is_main_process():
             remove_unfinished(self._folder.checkpoints)
-            self._folder.keep_catalogs(self._data.position.catalogs)
+            self._folder.keep_catalogs(self._data.position.catalogs, self._data.large_files)
         log.info(f"{self._folder.path} has already done its {saved.step} steps.")
         log.info("Set output_dir to a new folder to start again, and with init_from to go on from this one.")
 
@@ -242,7 +282,7 @@ class Trainer:
         summary.log_data(
             self._data.descriptions(self._total_steps), self._data.warnings, self._data.tokenizer, spec.batch.is_chat
         )
-        summary.log_budget(self._total_steps, spec.batch.tokens, warmup_steps)
+        summary.log_budget(self._total_steps, self._batch_sizes, spec.batch.seq_len, warmup_steps)
         if start.parent_checkpoint and start.data_state:
             behind = start.updates - spec.schedule.start
             summary.log_branch(
@@ -259,7 +299,7 @@ class Trainer:
         tokenizer = self._data.tokenizer
         is_new = not self._start.own_checkpoint
         folder.save_settings(self._yaml_settings)
-        folder.keep_catalogs(self._data.position.catalogs)
+        folder.keep_catalogs(self._data.position.catalogs, self._data.large_files)
         if tokenizer or is_new:  # A user may have given a run of ready-made tokens its tokenizer.
             folder.keep_files(folder.tokenizer, tokenizer.files if tokenizer else {})
         if is_new:
@@ -290,31 +330,28 @@ class Trainer:
 
     def _open_writer(self, kernels: KernelChoice) -> CheckpointWriter:
         folder = self._folder.checkpoints
-        milestones = [*filter(self._intervals.is_milestone, saved_steps(folder)), *self._start.milestones()]
+        milestones = [*filter(self._intervals.is_milestone, saved_steps(folder)), *self._milestones]
         spec = self._train_step.state_spec
-        return CheckpointWriter(folder, spec, self._checkpoint_settings, self._keep, self._lineage, milestones, kernels)
+        settings = self._checkpoint_settings
+        return CheckpointWriter(folder, spec, settings, self._keep, self._lineage, milestones, kernels, self._rollbacks)
 
-    def _open_trackers(self, callback: CallbackTracker) -> tuple[Trackers, Speedometer]:
-        """Only the main process has any."""
-        spec = self._train_step.spec
-        model = self._train_step.model
-        done = self._start.step
+    @contextlib.contextmanager
+    def _running_steps(
+        self, program: RampedStep, done: int, callback: CallbackTracker, first_metrics: dict[str, float]
+    ) -> Iterator[RunningSteps]:
+        """Only the main process has trackers."""
+        step = self._train_step
+        folder = self._folder
         trackers: list[Tracker] = []
         elapsed_seconds = 0.0
         if is_main_process():
-            metrics_file = JsonLinesTracker(self._folder.metrics, done, spec.batch.tokens)
-            elapsed_seconds = metrics_file.elapsed_seconds
-            trackers = [
-                metrics_file,
-                TensorBoardTracker(self._folder.tensorboard, done),
-                ConsoleTracker(done, self._total_steps),
-                callback,
-                RoutingWatch(model.routers, spec.loss, spec.optimizer.warmup_steps),
-            ]
-        speedometer = Speedometer(
-            self._train_step.mesh, spec.batch.tokens, model.flops_per_token, self._lineage.tokens, elapsed_seconds
-        )
-        return Trackers(trackers), speedometer
+            run = TrackedRun(folder.path, folder.local, done, dotted(self._yaml_settings))
+            trackers, elapsed_seconds = open_trackers(self._tracker_names, folder, step, run)
+            trackers.append(callback)
+        work = self._batch_sizes, step.spec.batch.seq_len, step.model.flops_per_token
+        speedometer = Speedometer(step.mesh, *work, self._lineage.tokens, elapsed_seconds)
+        with contextlib.closing(Trackers(trackers)) as tracker:
+            yield RunningSteps(program, tracker, speedometer, first_metrics)
 
 
 def _pretrained_model_files(name: str, model: ModelConfig) -> dict[str, bytes]:

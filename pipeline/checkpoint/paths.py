@@ -16,6 +16,8 @@ def storage_path(path: Path) -> Path:
 
 
 def check_path(folder: Path) -> None:
+    if str(folder).startswith("gs://"):
+        return
     found = _MISREAD_IN_PATHS.search(f"{storage_path(folder)}/")
     if found:
         raise ValueError(

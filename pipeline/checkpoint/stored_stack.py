@@ -37,7 +37,8 @@ class StoredStack:
     """The array that Orbax stored under `part` and `stack`, of which the first `leading` axes count its weights."""
 
     def __init__(self, checkpoint: Path, part: str, stack: str, leading: int) -> None:
-        files = {"driver": "file", "path": f"{checkpoint}/state/"}
+        folder = f"{checkpoint}/state/"
+        files = folder if folder.startswith("gs://") else {"driver": "file", "path": folder}
         spec = {
             "driver": "zarr3",
             "kvstore": {"driver": "ocdbt", "base": files, "path": f"{part}.{stack}"},

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxmuon.data import Corpus, Excerpt, TextSource
 from jaxmuon.data.sampling.holding_out import History, hold_out, trainable, unseen_from
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.data.text.pairs import open_pair
 
 
@@ -18,10 +18,12 @@ def corpus_of(folder, *files):
 
 def split_samples(corpus, seq_len, share, weight=1):
     split = hold_out(corpus.catalog, share, seq_len, History())
-    training = Excerpt(corpus, 0, trainable(corpus.catalog, [split.limits(corpus.catalog)]))
-    held_out = Excerpt(corpus, unseen_from(split.seen), corpus.catalog.lengths * split.is_held_out)
+    training = Excerpt.of(corpus, 0, trainable(corpus.catalog, [split.limits(corpus.catalog)]))
+    held_out = Excerpt.of(corpus, unseen_from(split.seen), corpus.catalog.lengths * split.is_held_out)
     return TextSource(training, seq_len, weight), TextSource(held_out, seq_len, weight)
 
 
 def all_samples(corpus, seq_len, has_documents):
-    return TextSource(Excerpt(corpus, 0, corpus.catalog.lengths), seq_len, has_documents=has_documents, has_rest=True)
+    return TextSource(
+        Excerpt.of(corpus, 0, corpus.catalog.lengths), seq_len, has_documents=has_documents, has_rest=True
+    )

@@ -41,7 +41,7 @@ class Phase:
         self.config = load_config("glm5-tiny", [*SMALL.split(), *settings])
         self.folder = RunFolder(name)
         self.data = Dataset(data_spec(self.config), self.folder, parent)
-        self.folder.keep_catalogs(self.data.position.catalogs)
+        self.folder.keep_catalogs(self.data.position.catalogs, self.data.large_files)
         self.folder.keep_files(self.folder.tokenizer, self.data.tokenizer.files if self.data.tokenizer else {})
         position = self.data.position
         self._origin = (

@@ -10,7 +10,8 @@ import pytest
 from runs import COMMAND, DATA, assert_same_course, read_metrics, saved_steps
 
 from jaxmuon.cli import main
-from jaxmuon.data.text.megatron import TokenFile, write_pair
+from jaxmuon.data.text.megatron import TokenFile
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.trainer import open_trainer
 

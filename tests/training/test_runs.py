@@ -19,7 +19,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from jaxmuon.cli import main
 from jaxmuon.data.files.documents import TextChunk
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.data.tokenizers.tokenizer import load_tokenizer
 from jaxmuon.models import load_pretrained
 from jaxmuon.optim.base.paths import leaves_by_path

@@ -25,7 +25,7 @@ from jaxmuon.data.chat.warnings import ChatWarning, ChatWarnings, describe_warni
 from jaxmuon.data.files.kinds import FileKind
 from jaxmuon.data.files.progress import reading_with_progress
 from jaxmuon.data.files.readers import READER
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.data.tokenizers.tokenizer import Ids, Tokenizer, identify
 from jaxmuon.io.writing import write_atomic
 

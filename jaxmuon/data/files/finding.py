@@ -11,7 +11,7 @@ from jaxmuon.data.files.documents import table_has_text
 from jaxmuon.data.files.kinds import KINDS, RECORD_SUFFIX, FileKind, check_format, ending_of, kind_of, unpacked_name
 from jaxmuon.data.files.layouts import check_shards, splits_of, without_metadata
 from jaxmuon.data.files.walking import files_inside, match_glob
-from jaxmuon.io.paths import require_local
+from jaxmuon.io.paths import as_path, is_file, is_folder, is_in_bucket, is_url, real_name
 
 DEFAULT_TEXT_KEY = "text"
 _ALL_SPLITS = "**/"
@@ -71,17 +71,17 @@ def find_files(names: Sequence[str], text_key: str | None = None, *, is_resumed:
 def each_once(paths: Sequence[Path]) -> list[Path]:
     """Leaves out the other names of a file, and the `.bin` and the record of a pair."""
     paths = [path.with_suffix(".idx") if path.suffix in (".bin", RECORD_SUFFIX) else path for path in paths]
-    return list({os.path.realpath(path): path for path in paths}.values())
+    return list({real_name(path): path for path in paths}.values())
 
 
 def literal_path(name: str) -> Path | None:
     """The file, folder or pair of that very name. It goes before a glob's matches, since it may have brackets in it."""
-    return next((Path(path) for path in (name, f"{name}.idx", f"{name}.bin") if os.path.exists(path)), None)
+    paths = (as_path(f"{name}{ending}") for ending in ("", ".idx", ".bin"))
+    return next((path for path in paths if (path.exists() if is_url(name) else os.path.exists(path))), None)
 
 
 def _expand(name: str) -> FoundFiles:
     """The files of one path, folder or glob."""
-    require_local("A source", name)
     literal = literal_path(os.path.expanduser(name))
     if literal and not literal.is_dir():  # A file that is named is read, even a README or a pipe.
         return FoundFiles({literal: kind_of(literal)}, [], [])
@@ -103,7 +103,7 @@ def _expand(name: str) -> FoundFiles:
     if not files:
         raise ValueError(f"{name} has no file that ends in {', '.join(KINDS)}. Name other text files by a glob.")
     for path in files:
-        if not os.path.isfile(path):  # Opening a pipe would wait for ever.
+        if not (is_in_bucket(path) or is_file(path)):  # Opening a pipe would wait for ever.
             raise ValueError(f"{path} is a broken link, a pipe or a device. Remove it, or name the files by a glob.")
     return FoundFiles(files, skipped, [path for path in candidates if path not in files])
 
@@ -111,7 +111,7 @@ def _expand(name: str) -> FoundFiles:
 def _check_splits(name: str, found: FoundFiles) -> None:
     splits = splits_of(list(found.files))
     if len(splits) > 1 and not name.endswith(_ALL_SPLITS):
-        folder = Path(os.path.commonpath(found.files))
+        folder = next(x for x in next(iter(found.files)).parents if all(x in path.parents for path in found.files))
         raise ValueError(
             f"{name} has the splits {_some(list(splits))}, which would be mixed. Name the file, the folder or a glob "
             f"of one, such as that of {splits.get('train') or next(iter(splits.values()))}. "
@@ -136,7 +136,8 @@ def _open_folders(matches: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     files = []
     skipped = []
     for match in matches:
-        if os.path.isdir(match):
+        is_listed_file = is_in_bucket(match) and ending_of(match) in (*KINDS, RECORD_SUFFIX)  # Asking takes long.
+        if not is_listed_file and is_folder(match):
             inside = files_inside(match)
             check_shards(inside)
             files += [path for path in inside if ending_of(path) in KINDS]

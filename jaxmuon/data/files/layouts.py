@@ -32,6 +32,7 @@ _SPLITS = {
 _WORD = re.compile(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])")
 _SHARD_WORDS = {"of", "part", "shard", "chunk", "split", "set", "data"}
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_HOSTS_SHARE = re.compile(r"(.*)-host-(\d{5})-of-(?!00000)(\d{5})\.idx")
 
 
 def without_metadata(files: Sequence[Path], skipped: Sequence[Path]) -> list[Path]:
@@ -48,9 +49,21 @@ def without_metadata(files: Sequence[Path], skipped: Sequence[Path]) -> list[Pat
     return _in_saved_order(others)
 
 
+def share_name(name: str, host: int, hosts: int) -> str:
+    """That of the pair which one of several hosts prepares."""
+    return f"{name}-host-{host:05d}-of-{hosts:05d}"
+
+
 def check_shards(files: Sequence[Path]) -> None:
     """Refuses a saved folder that lacks a shard, as after a copy that was cut short."""
     present = set(files)
+    for path in files:
+        share = _HOSTS_SHARE.fullmatch(path.name)
+        if share:
+            name, host, hosts = share[1], int(share[2]), int(share[3])
+            following = path.with_name(f"{share_name(name, (host + 1) % hosts, hosts)}.idx")
+            if following not in present:
+                raise ValueError(f"{following} is missing. Let its host's prepare finish, or name the rest by a glob.")
     for folder in {path.parent for path in files if path.name == "state.json"}:
         for name in _saved_shards(folder) or ():
             if folder / name not in present:
@@ -76,7 +89,7 @@ def splits_of(files: Sequence[Path]) -> dict[str, Path]:
     files = [path for path in files if ending_of(path) != ".md"]  # A manual may have a training.md and a testing.md.
     if len(files) < 2:
         return {}
-    paths = [Path(os.path.abspath(path)) for path in files]
+    paths = [Path(os.path.abspath(str(path))) for path in files]
     common = os.path.commonpath(paths)
     names = [_split_name(path, path.relative_to(common)) for path in paths]
     splits_by_context = collections.defaultdict(set)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
@@ -18,10 +19,20 @@ _SECONDS_BETWEEN_LINES = 10
 Item = TypeVar("Item")
 Reader = Callable[[Path, FileKind, BinaryIO], Iterator[Item]]
 
+_is_hidden = threading.Event()
+
+
+def hide_progress() -> None:
+    """For a worker, whose parent shows that of all."""
+    _is_hidden.set()
+
 
 @contextlib.contextmanager
 def showing_progress(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Yields what takes the bytes done so far. It draws a bar, or with no terminal a line now and then."""
+    if _is_hidden.is_set():
+        yield lambda _: None
+        return
     columns = label, BarColumn(20), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
     next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
@@ -65,4 +76,4 @@ def _open(path: Path) -> BinaryIO:
     try:
         return path.open("rb")
     except OSError as error:  # `write_pair` would take it for a fault of its own files.
-        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
+        raise ValueError(f"{path} cannot be read: {error.strerror or error}.") from None

@@ -5,14 +5,21 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxmuon.io.buckets import files_in
+from jaxmuon.io.paths import as_path, is_in_bucket, is_url
+
 
 def files_inside(folder: Path) -> list[Path]:
     """All that is not a folder or hidden, at any depth, in order of their paths."""
+    if is_in_bucket(folder):
+        return sorted(path for name, path in files_in(folder).items() if "/." not in f"/{name}")
     return sorted(path for _, files in _walk(folder) for path in files)
 
 
 def match_glob(pattern: str) -> list[Path]:
     """As `glob.glob(pattern, recursive=True)`, in order of their paths. That follows a loop of links 40 times over."""
+    if is_url(pattern):
+        return _match_in_bucket(pattern)
     parts = pattern.split(os.sep)
     if "**" not in parts:
         return sorted(map(Path, glob.glob(pattern)))
@@ -27,6 +34,19 @@ def match_glob(pattern: str) -> list[Path]:
             else:
                 matches.update([folder] if pattern.endswith(os.sep) else [folder, *files])
     return sorted(matches)
+
+
+def _match_in_bucket(pattern: str) -> list[Path]:
+    """What is hidden is left out, as it is locally."""
+    parts = pattern.split("/")
+    first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), None)
+    if first is None:
+        return []
+    top = as_path("/".join(parts[:first]))
+    if parts[first:] == ["**", ""]:
+        return [top]
+    matches = top.glob("/".join(parts[first:]))
+    return sorted(path for path in matches if not any(part.startswith(".") for part in path.parts[len(top.parts) :]))
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:

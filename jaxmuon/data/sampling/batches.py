@@ -1,6 +1,8 @@
 """Draws batches from sources of samples: shuffled for training, and in order for scoring."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grain
@@ -9,6 +11,7 @@ from jaxtyping import Int
 
 from jaxmuon.data.sampling.order import Cursor, read_before, sample_order, samples_drawn, shuffle_seed
 from jaxmuon.data.sampling.packed import Packed, stack
+from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.data.sampling.sources import Source
 
 __all__ = [
@@ -19,6 +22,7 @@ __all__ = [
     "as_weighted",
     "held_out_batches",
     "read_ahead",
+    "share_out",
     "shuffled_batches",
 ]
 
@@ -34,21 +38,25 @@ _READ_AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 
 def shuffled_batches(
     sources: Sequence[Source],
-    size: int,
+    sizes: BatchSizes,
     seed: int,
-    rows: OwnRows = _ALL,
+    rows: Callable[[int], OwnRows] = lambda _: _ALL,
     cursors: Sequence[Sequence[Cursor]] | None = None,
     mixed: int = 0,
+    skipped: int = 0,
+    threads: int = 1,
 ) -> grain.MapDataset[Rows]:
     """Endless batches, each source shuffled anew for each of its epochs. A step's number is all the state.
 
     Args:
         sources: They take turns, by their weights.
-        size: The rows of a batch.
+        sizes: The rows of each batch.
         seed: Of the shuffles, unless there are `cursors`.
-        rows: Which rows to read.
-        readings: For each source, what has been read of it. The last is the one to go on with.
+        rows: Which to read of a batch of some size.
+        cursors: For each source, what has been read of it. The last is the one to go on with.
         mixed: How many turns these sources have had together, under these weights.
+        skipped: How many further samples to pass over.
+        threads: How many rows are read at once.
     """
     weights = [source.weight for source in sources]
     turns = samples_drawn(weights, mixed)
@@ -59,8 +67,16 @@ def shuffled_batches(
         return _skipping(indices, own[-1].drawn - turns[n]).map(lambda index: (n, index))
 
     picks: Any = grain.MapDataset.mix([*map(order, range(len(sources)))], weights)
-    own_rows = np.arange(size)[rows].tolist()
-    return _endless(lambda step: _read(sources, [picks[mixed + step * size + row] for row in own_rows]))
+    own_rows = functools.cache(lambda size: np.arange(size)[rows(size)].tolist())
+    read_each = ThreadPoolExecutor(threads).map if threads > 1 else map
+
+    def batch(done: int) -> Rows:
+        first = mixed + skipped + sizes.samples(done)
+        own_picks = [picks[first + row] for row in own_rows(sizes.of_step(done + 1))]
+        samples: Any = list(read_each(lambda pick: sources[pick[0]].read(pick[1]), own_picks))
+        return stack(samples) if isinstance(samples[0], Packed) else np.stack(samples)
+
+    return _endless(batch)
 
 
 def read_ahead(batches: grain.MapDataset[Rows], start: int, stop: int) -> Iterable[Rows]:
@@ -83,37 +99,23 @@ def as_weighted(rows: Rows) -> WeightedBatch:
 
 
 def held_out_batches(
-    sources: Sequence[Source], size: int, most: int | None, rows: OwnRows = _ALL
+    source: Source, size: int, most: int | None = None, rows: OwnRows = _ALL
 ) -> Iterator[WeightedBatch]:
-    """Every sample once, or if `most` batches cannot hold them, samples that are evenly spaced within each source.
-
-    A source's targets count alike, and together as its share of the mix. Rows that fill the last batch do not count.
-    """
-    sources = [source for source in sources if len(source)]
-    counts = [*map(len, sources)] if most is None else _share_out(size * most, sources)
-    picks = []
-    targets = []
-    weights = []
-    for source, count in zip(sources, counts, strict=True):
-        indices = [i * len(source) // count for i in range(count)]
-        own_targets = [source.target_count(index) for index in indices]
-        picks += [(source, index) for index in indices]
-        targets += own_targets
-        weights += [source.weight / sum(other.weight for other in sources) / max(sum(own_targets), 1)] * count
-    padding = -len(picks) % size
-    picks = picks + picks[:1] * padding
-    targets = targets + [0] * padding
-    weights = weights + [0.0] * padding
-    for start in range(0, len(picks), size):
-        whole = slice(start, start + size)
+    """Every sample once, or the `most` that are wanted, evenly spaced. Rows that fill the last batch do not count."""
+    count = len(source) if most is None else min(most, len(source))
+    indices = [i * len(source) // count for i in range(count)]
+    targets = [source.target_count(index) for index in indices]
+    total = max(sum(targets), 1)
+    for start in range(0, count, size):
         own = np.arange(start, start + size)[rows]
-        batch = stack([source.read_packed(index) for source, index in (picks[i] for i in own)])
-        relative = np.array([[weights[i] / max(weights[whole])] for i in own], np.float32)
-        share = float(np.dot(weights[whole], targets[whole]))
-        yield WeightedBatch(batch._replace(weights=batch.weights * relative), share, sum(targets[whole]))
+        batch = stack([source.read_packed(indices[i if i < count else 0]) for i in own])
+        own_targets = sum(targets[start : start + size])
+        yield WeightedBatch(
+            batch._replace(weights=batch.weights * (own < count)[:, None]), own_targets / total, own_targets
+        )
 
 
-def _share_out(samples: int, sources: Sequence[Source]) -> list[int]:
+def share_out(samples: int, sources: Sequence[Source]) -> list[int]:
     """By weight, but at least one each. What a small source cannot use goes to the others."""
     counts = [0] * len(sources)
     scarcest_first = sorted(range(len(sources)), key=lambda n: len(sources[n]) / sources[n].weight)
@@ -131,8 +133,3 @@ def _skipping(endless: grain.MapDataset, count: int) -> grain.MapDataset:
 
 def _endless(item_at: Callable[[int], Any]) -> grain.MapDataset:
     return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: item_at(index))
-
-
-def _read(sources: Sequence[Source], picks: Sequence[tuple[int, int]]) -> Rows:
-    rows: Any = [sources[source].read(index) for source, index in picks]
-    return stack(rows) if isinstance(rows[0], Packed) else np.stack(rows)

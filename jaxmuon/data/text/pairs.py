@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +15,10 @@ from jaxmuon.data.sampling.catalog import Cataloguer
 from jaxmuon.data.text.megatron import TokenFile
 from jaxmuon.data.text.pair_record import PairRecord, pair_stamps, read_record
 from jaxmuon.data.tokenizers.tokenizer import TokenizerId
+from jaxmuon.io.paths import is_in_bucket, real_name
 
 _BLOCK_TOKENS = 2**20
+_REQUESTS_AT_ONCE = 32
 
 
 class Pair(NamedTuple):
@@ -22,26 +26,50 @@ class Pair(NamedTuple):
 
     file: TokenFile
     record: PairRecord
+    record_path: Path
     stems: set[str]
+
+
+def open_pairs(indices: Sequence[Path], cache: Path) -> list[Pair]:
+    """A bucket answers slowly, but to many at once."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(map(is_in_bucket, indices)) else 1) as pool:
+        recorded = list(pool.map(lambda index: _recorded_pair(index, cache), indices))
+    return [pair or open_pair(index, cache) for pair, index in zip(recorded, indices, strict=True)]
 
 
 def open_pair(index: Path, cache: Path, *, may_write_beside: bool = True) -> Pair:
     """A new record goes beside the pair, for other runs too, or if that folder cannot be written, into `cache`."""
+    pair = _recorded_pair(index, cache)
+    if pair:
+        return pair
     file = TokenFile(index)
     stamps = pair_stamps(index)
     beside = index.with_suffix(RECORD_SUFFIX)
-    spare_stem = hashlib.sha256(os.fsencode(f"{stamps} {index.resolve()}")).hexdigest()[:32]
-    spare = cache / f"{spare_stem}{RECORD_SUFFIX}"
-    record = read_record(beside)
-    if record is None or record.stamps != stamps:
-        record = _read_spare(spare) or record
-    if record is None or record.stamps != stamps:
-        record = _hash_again(file, record, stamps)
-        try:
-            record.write(beside if may_write_beside else spare)
-        except OSError:
-            record.write(spare)
-    return Pair(file, record, {index.stem, spare_stem})
+    spare = _spare_path(index, stamps, cache)
+    record = _hash_again(file, read_record(beside), stamps)
+    path = beside if may_write_beside else spare
+    try:
+        record.write(path)
+    except OSError:
+        path = spare
+        record.write(path)
+    return Pair(file, read_record(path) or record, path, {index.stem, spare.stem})  # Read back, it holds no catalog.
+
+
+def _recorded_pair(index: Path, cache: Path) -> Pair | None:
+    """None if no record of it is up to date."""
+    file = TokenFile(index)
+    stamps = pair_stamps(index)
+    spare = _spare_path(index, stamps, cache)
+    for path, read in ((index.with_suffix(RECORD_SUFFIX), read_record), (spare, _read_spare)):
+        record = read(path)
+        if record and record.stamps == stamps:
+            return Pair(file, record, path, {index.stem, spare.stem})
+    return None
+
+
+def _spare_path(index: Path, stamps: list[int], cache: Path) -> Path:
+    return cache / f"{hashlib.sha256(os.fsencode(f'{stamps} {real_name(index)}')).hexdigest()[:32]}{RECORD_SUFFIX}"
 
 
 def _read_spare(path: Path) -> PairRecord | None:
@@ -58,12 +86,12 @@ def _hash_again(file: TokenFile, earlier: PairRecord | None, stamps: list[int]) 
         raise ValueError(f"{file.path} has the token {cataloguer.smallest}, outside the vocabulary. Is it damaged?")
     catalog = cataloguer.catalog()
     tokenizer = earlier.tokenizer if earlier else TokenizerId()
-    if earlier and tokenizer.digest and earlier.catalog.digest != catalog.digest:
+    if earlier and tokenizer.digest and earlier.digest != catalog.digest:
         raise ValueError(
             f"{file.path} has changed since it was prepared. Prepare it again, or if another program has replaced it, "
             f"delete {file.path.with_suffix(RECORD_SUFFIX)}."
         )
-    return PairRecord(catalog, cataloguer.largest, tokenizer, stamps)
+    return PairRecord.of(catalog, cataloguer.largest, tokenizer, stamps)
 
 
 def _read_through(file: TokenFile) -> Cataloguer:

@@ -13,7 +13,7 @@ from jaxmuon.data.files.documents import TextChunk, read_chunks
 from jaxmuon.data.files.kinds import FileKind
 from jaxmuon.data.files.progress import reading_with_progress
 from jaxmuon.data.files.records import TextField
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import NoTextError, write_pair
 from jaxmuon.data.tokenizers.tokenizer import Ids, Tokenizer, identify
 
 _BATCH_SIZE = 2**21  # Characters that the tokenizer shares among its threads.
@@ -29,17 +29,35 @@ class Counts(NamedTuple):
 
 
 def prepare(
-    files: Mapping[Path, FileKind], tokenizer: Tokenizer, prefix: Path, text_key: str, *, trusts_quotes: bool = False
+    files: Mapping[Path, FileKind],
+    tokenizer: Tokenizer,
+    prefix: Path,
+    text_key: str,
+    *,
+    trusts_quotes: bool = False,
+    is_part: bool = False,
 ) -> Counts:
-    """Writes `PREFIX.bin`, `PREFIX.idx` and their record. `trusts_quotes` is as in `TextField`."""
-    for path, kind in files.items():
-        if kind == "tokens":
-            raise ValueError(f"{path} holds tokens already. Name text files alone.")
+    """Writes `PREFIX.bin`, `PREFIX.idx` and their record. `trusts_quotes` is as in `TextField`.
+
+    Files without any text are an error, unless this `is_part` of a corpus. Then nothing is written.
+    """
+    check_is_text(files)
     field = TextField(text_key, trusts_quotes)
     with reading_with_progress(files, functools.partial(read_chunks, field=field)) as chunks:
         runs = _with_special_tokens(encode_in_background(chunks, tokenizer), tokenizer)
-        documents, tokens = write_pair(prefix, runs, tokenizer.size, identify(tokenizer))
+        try:
+            documents, tokens = write_pair(prefix, runs, tokenizer.size, identify(tokenizer))
+        except NoTextError:
+            if not is_part:
+                raise
+            documents = tokens = 0
     return Counts(documents, tokens, field.nulls)
+
+
+def check_is_text(files: Mapping[Path, FileKind]) -> None:
+    for path, kind in files.items():
+        if kind == "tokens":
+            raise ValueError(f"{path} holds tokens already. Name text files alone.")
 
 
 def describe_nulls(nulls: int) -> str:

@@ -21,6 +21,10 @@ class TextSource:
         self.has_rest = has_rest
         self.split = SampleSplit(tokens.catalog, seq_len)
 
+    def with_tokens(self, tokens: Excerpt) -> "TextSource":
+        has_rest = self.has_rest or len(tokens) <= self.seq_len
+        return TextSource(tokens, self.seq_len, self.weight, self.has_documents, has_rest)
+
     def __len__(self) -> int:
         whole, rest = divmod(max(len(self.tokens) - 1, 0), self.seq_len)
         return whole + bool(rest and self.has_rest)

@@ -165,8 +165,8 @@ def load_tokenizer(name: str, revision: str | None = None, classes: Collection[s
     if name == BYTES:
         return ByteTokenizer()
     path = locate_tokenizer(name, revision)
-    files = read_tokenizer_files(path)
     with explaining_faults(path):
+        files = read_tokenizer_files(path)
         files = self_contained(files, json_object(files, SPEC))
         spec = as_its_class_splits(files, json_object(files, SPEC), classes)
         return FileTokenizer(name, files, spec, added_tokens(files, spec), eos_token(files))
@@ -176,6 +176,8 @@ def load_tokenizer(name: str, revision: str | None = None, classes: Collection[s
 def explaining_faults(path: Path) -> Iterator[None]:
     try:
         yield
+    except OSError:
+        raise
     except Exception as error:  # tokenizers raises nothing narrower, and a config may hold anything anywhere.
         reason = f"the key {error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise ValueError(f"{path}, or a config beside it, is not a tokenizer's: {reason:.200}") from None

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Shaped
@@ -24,6 +25,10 @@ from jaxmuon.models.ops.attention.key_selection import NO_KEY, TopKIndices
 from jaxmuon.models.settings import LossConfig
 
 Scalar = Float[Array, ""]
+
+EXPERT_LOAD = "expert_load"
+MEAN_SQUARE = "mean_square"
+"""Of a block's output. It is sown as a vector, since scalars are added up over the layers."""
 
 
 class MtpBatch(NamedTuple):
@@ -144,13 +149,13 @@ def decoder_layers(
     return layers
 
 
+def load_over_mean(load: Int[Array, " experts"]) -> Scalar:
+    return len(load) * (load.max() / jnp.maximum(load.sum(), 1))
+
+
 def max_expert_load(stats: Mapping[str, Any]) -> dict[str, Scalar]:
     """The busiest expert's tokens over the mean, in the least even layer, if there are experts."""
-    ratios = [
-        len(load) * (load.max() / jnp.maximum(load.sum(), 1))
-        for path, load in stats.items()
-        if path.endswith("/expert_load")
-    ]
+    ratios = [load_over_mean(load) for path, load in stats.items() if path.endswith(f"/{EXPERT_LOAD}")]
     return {"max_expert_load": jnp.stack(ratios).max()} if ratios else {}
 
 
@@ -160,7 +165,7 @@ def balance_experts(biases: dict[str, Array], stats: Mapping[str, Any], loss: Lo
     for path, bias in biases.items():
         block = path.removesuffix("/mlp/router/bias")
         repeats = [f"{block}/{depth}" for depth in range(2, loss.mtp_depths + 1)] if block == "mtp/block" else []
-        load = jnp.stack([stats[f"{layer}/expert_load"] for layer in [block, *repeats]]).sum(0)
+        load = jnp.stack([stats[f"{layer}/{EXPERT_LOAD}"] for layer in [block, *repeats]]).sum(0)
         balanced[path] = update_expert_bias(bias, load, loss.expert_bias_rate)
     return balanced
 
@@ -174,6 +179,8 @@ def _embed(shared_keys: int | None, embed: Embedding, tokens: Tokens, batch: Mtp
 
 def _run_block(weights: LossConfig, block: Block, carry: Carry, batch: MtpBatch) -> Carry:
     hidden, indexer_loss, routing, selected = block(carry.hidden, batch.documents, carry.selected)
+    squares = jnp.square(jax.lax.stop_gradient(hidden).astype(jnp.float32))
+    block.sow(nnx.Intermediate, MEAN_SQUARE, jax.lax.pmean(squares.mean(), block.mlp.axes.tensor)[None])
     loss = carry.loss
     gain = 1 if batch.padding_gain is None else batch.padding_gain[0]
     if indexer_loss is not None:
@@ -182,7 +189,7 @@ def _run_block(weights: LossConfig, block: Block, carry: Carry, batch: MtpBatch)
         loss += _weighted(weights.indexer_weight, indexer_loss)
     if routing is not None:
         block.sow(nnx.Intermediate, "balance_loss", gain * routing.balance_loss)
-        block.sow(nnx.Intermediate, "expert_load", routing.load)
+        block.sow(nnx.Intermediate, EXPERT_LOAD, routing.load)
         loss += _weighted(weights.balance_weight, gain * routing.balance_loss)
     return Carry(hidden, loss, carry.depth, None if carry.selected is None else selected)
 

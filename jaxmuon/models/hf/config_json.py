@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 
 from jaxmuon.models.family import SOURCE_FIELDS, ModelConfig, family_of
+from jaxmuon.models.hf.float8_tensors import float8_block
 from jaxmuon.models.hf.generation import GENERATION_KEYS
 from jaxmuon.models.hf.json_files import read_json, to_json
 
@@ -42,10 +43,11 @@ def read_config(path: Path, name: str) -> ModelConfig:
     if not os.path.lexists(path):
         raise ValueError(f"{path.parent} has no config.json, so it is not a Hugging Face model.")
     settings = read_json(path)
-    if settings.get("quantization_config"):
-        raise ValueError(
-            f"{name} is quantised (it sets quantization_config), and so cannot be trained. {_advice(name)}"
-        )
+    try:
+        float8_block(settings)
+    except ValueError as error:
+        raise ValueError(f"{name} is quantised ({error}), and only FP8 in blocks is read. {_advice(name)}") from None
+    settings.pop("quantization_config", None)
     try:
         family = family_of(settings)
         settings.pop("model_type", None)  # It may be one of the family's other names.
@@ -127,7 +129,4 @@ def _advice(name: str) -> str:
     unquantised = _QUANTISED_SUFFIX.sub("", model)
     if unquantised != model:
         return f"Use the unquantised release, which its makers should have as {unquantised}."
-    return (
-        "Use an unquantised release, often marked BF16. DeepSeek-V3 and Kimi K2 come only in FP8: convert them with "
-        "inference/fp8_cast_bf16.py from DeepSeek-V3's repository, and leave that key out of the new config.json."
-    )
+    return "Use an unquantised release, often marked BF16."

@@ -14,10 +14,13 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxmuon.io.buckets import writing_folder
 from jaxmuon.io.hub import fetch
+from jaxmuon.io.paths import as_path, is_in_bucket
 from jaxmuon.models.axes import UNSHARDED
 from jaxmuon.models.family import ModelConfig, abstract_model
 from jaxmuon.models.hf.config_json import config_json, read_config
+from jaxmuon.models.hf.float8_tensors import float8_block, widened
 from jaxmuon.models.hf.generation import GENERATION_CONFIG, generation_config
 from jaxmuon.models.hf.json_files import read_json
 from jaxmuon.models.hf.tensor_files import INDEX, indexed_files, open_tensors
@@ -96,7 +99,11 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, max_shard_byt
     weights = ((path, np.asarray(variable[...])) for path, variable in variables.items())
     dtypes = {path: variable.dtype for path, variable in variables.items()}
     companions = dict(getattr(model, "companion_files", ()))
-    write_model(model.config, weights, dtypes, dtype, Path(folder).expanduser(), max_shard_bytes, companions)
+    target = as_path(folder)
+    if is_in_bucket(target) and (target / "config.json").exists():
+        raise ValueError(f"{target} has a model, which a bucket cannot replace as a whole. Name a new folder.")
+    with writing_folder(target, last="config.json") as local:
+        write_model(model.config, weights, dtypes, dtype, local, max_shard_bytes, companions)
 
 
 def write_model(
@@ -153,12 +160,13 @@ class PretrainedWeights:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._folder = _fetch_weights(name, config.revision)
         self._config = config
-        self._files = config.tensor_views(open_tensors(self._folder))
+        settings = read_json(self._folder / "config.json")
+        self._files = config.tensor_views(widened(open_tensors(self._folder), float8_block(settings)))
         for tensor in config.required_tensors():
             self._check_present(tensor)
         self._variables = variables_by_path(abstract_model(config))
         self._stored_variables = self._variables
-        stored_vocab_size = read_json(self._folder / "config.json").get("vocab_size")
+        stored_vocab_size = settings.get("vocab_size")
         if isinstance(stored_vocab_size, int) and 0 < stored_vocab_size < config.vocab_size:
             stored_config = config.model_copy(update={"vocab_size": stored_vocab_size})
             self._stored_variables = variables_by_path(abstract_model(stored_config))

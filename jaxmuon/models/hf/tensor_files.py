@@ -1,11 +1,14 @@
 """Reads a folder's safetensors files, whole or in shards."""
 
 import functools
+import json
 import os
 import reprlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -16,6 +19,7 @@ WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_INDEX_BYTES = 2**26  # Some 700,000 tensors.
 _MAX_NAME = 255
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 
 
 def indexed_files(folder: Path) -> dict[str, str] | None:
@@ -38,16 +42,34 @@ def open_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for file_name in sorted(set(places.values()) or {WHOLE}):
         file = _open(folder, file_name)
+        offsets = functools.cache(functools.partial(_offsets, folder / file_name))
         for name in file.keys():  # noqa: SIM118  It is no dict.
             if name not in tensors or places.get(name) == file_name:
                 header = file.get_slice(name)
+                shape = tuple(header.get_shape())
+                dtype = header.get_dtype()
                 read = functools.partial(_read, file, name)
-                tensors[name] = StoredTensor(tuple(header.get_shape()), header.get_dtype(), read)
+                if dtype in _FLOAT8:
+                    read = functools.partial(_read_float8, folder / file_name, offsets, name, shape, _FLOAT8[dtype])
+                tensors[name] = StoredTensor(shape, dtype, read)
     return tensors
 
 
 def _read(file: Any, name: str, *index: slice) -> np.ndarray:
     return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+
+def _read_float8(
+    path: Path, offsets: Callable[[], dict[str, int]], name: str, shape: tuple[int, ...], dtype: Any, *index: slice
+) -> np.ndarray:
+    """safetensors has checked the header, but gives FP8 only to PyTorch."""
+    return np.array(np.memmap(path, np.uint8, "r", offsets()[name], shape)[index]).view(dtype)
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {name: file.tell() + x["data_offsets"][0] for name, x in header.items() if name != "__metadata__"}
 
 
 def _stays_inside(name: str) -> bool:

@@ -50,7 +50,8 @@ def cross_entropy(
     varying = varying_axes((x, vectors, targets, weights))
     x, vectors, targets = vary((x, vectors, targets), varying)
     weights = vary(jax.lax.stop_gradient(weights), varying - set(vocab_axes))
-    total, *terms = _losses(vocab_axes, z_weight, x, vectors, targets, weights)
+    losses: Any = _losses(vocab_axes, z_weight, x, vectors, targets, weights)
+    total, *terms = losses
     return Losses(total, *jax.lax.stop_gradient(terms))
 
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxmuon.io.paths import require_local
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.storage import holding, saved_steps
 from jaxmuon.training.run_folder import RunFolder, is_saved_config, run_and_step
@@ -12,15 +11,16 @@ from jaxmuon.training.run_folder import RunFolder, is_saved_config, run_and_step
 _ATTEMPTS = 5  # A run may drop a checkpoint between our finding it and our holding it.
 
 
-def find_run(name: str, step: int | None) -> tuple[RunFolder | None, int | None]:
+def find_run(name: str, step: int | None, ema: bool = False) -> tuple[RunFolder | None, int | None]:
     """The run that a command's MODEL names, with the step that it or `--step` names. None is a Hugging Face model."""
-    require_local("MODEL", name)
     path, step = chosen_step(name, step)
     folder = RunFolder(path)
     if folder.checkpoints.is_dir() or is_saved_config(folder.config):
         return folder, step
     if step is not None:
         raise ValueError(f"--step chooses among a run's checkpoints, but {name} is not a run's folder.")
+    if ema:
+        raise ValueError(f"--ema takes a run's average of its weights, but {name} is not a run's folder.")
     return None, None
 
 

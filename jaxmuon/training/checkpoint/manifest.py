@@ -49,6 +49,7 @@ class Manifest(NamedTuple):
     origin: dict[str, Any] | None = None
     milestones: Sequence[int] = ()
     kernels: dict[str, Any] | None = None
+    rollbacks: Sequence[int] = ()
 
     @property
     def inherited(self) -> Lineage:

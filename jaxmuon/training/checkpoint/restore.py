@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
+from jaxmuon.io.buckets import download, files_in, scratch_folder
 from jaxmuon.training.checkpoint.checksums import MODULUS, checksums, host_checksum, slot_checksums
 from jaxmuon.training.checkpoint.failures import one_line, without_orbax_logs
 from jaxmuon.training.checkpoint.manifest import damaged, read_manifest
-from jaxmuon.training.checkpoint.storage import wait_for_all_processes
+from jaxmuon.training.checkpoint.storage import needs_staging, wait_for_all_processes
 from jaxmuon.training.migrate import V1_COUNT, V1_PARTS
 from jaxmuon.training.run_folder import NEW_FOLDER
-from jaxmuon.training.state import MODEL_PARTS, StateSpec, TrainState, from_parts, to_parts
+from jaxmuon.training.state import AVERAGE, MODEL_PARTS, StateSpec, TrainState, from_parts, to_parts
 from pipeline import Place
 from pipeline.checkpoint.parts import UNSTACKED, Parts, Slot, leading_axes, members_of, slot_of
 from pipeline.checkpoint.paths import check_path, storage_path
@@ -35,8 +37,15 @@ class CheckpointReader:
     def __init__(self, path: Path) -> None:
         self.path = storage_path(path)
         self.step = int(path.name)
+        self._files = self.path
+        if needs_staging(path):
+            scratch = scratch_folder(path)
+            weakref.finalize(self, scratch.cleanup)
+            self._files = Path(scratch.name)
+            for name, file in files_in(path).items():
+                download(file, self._files / name)
         with self._reading():
-            metadata: Any = ocp.metadata(str(self.path))
+            metadata: Any = ocp.metadata(str(self._files))
         self.manifest = read_manifest(metadata.custom_metadata, self.path)
         self._places = {path: Place(**place) for path, place in self.manifest.places.items()}
         self._members = members_of(self._places)
@@ -47,15 +56,25 @@ class CheckpointReader:
             self._stored = {current.get(part, part): stacks for part, stacks in self._stored.items()}
             self._stored[UNSTACKED] = {V1_COUNT: jax.ShapeDtypeStruct((), np.int32)}
         elif _names(self._stored) != _names(self.manifest.checksums or {}):
-            check_path(self.path)
+            check_path(self._files)
             raise damaged(self.path, "It does not have the arrays that its manifest lists.")
 
-    def weights(self) -> Iterator[tuple[str, np.ndarray]]:
+    @property
+    def has_average(self) -> bool:
+        return AVERAGE in self._stored
+
+    def check_has_average(self) -> None:
+        if not self.has_average:
+            raise ValueError(
+                f"{self.path} has no average of its weights, as its run had no optimizer.ema. Leave --ema out."
+            )
+
+    def weights(self, *, ema: bool = False) -> Iterator[tuple[str, np.ndarray]]:
         """Each variable of the model by its path, read one at a time.
 
         A checksum covers a whole stack, so damage is raised after the stack's last weight. Trust none until the end.
         """
-        for part in MODEL_PARTS:
+        for part in (AVERAGE if ema else "params", "model_state"):
             for stack in self._stored.get(part, {}):
                 paths = {slot_of(place): path for path, place in self._members[stack].items()}
                 stored = self._open(part, stack)
@@ -100,18 +119,27 @@ class CheckpointReader:
             )
 
     def restore(self, spec: StateSpec) -> TrainState:
-        """The state in the layout of `spec`. The moments of a weight that was frozen mean nothing."""
-        parts = self._restore_parts(to_parts(spec.abstract), members_of(spec.places))
-        return from_parts(parts, spec.abstract)
+        """The state in the layout of `spec`. The moments of a weight that was frozen mean nothing.
 
-    def restore_model(self, spec: StateSpec) -> TrainState:
+        An average that the checkpoint lacks begins at its weights.
+        """
+        abstract = spec.abstract if self.has_average else spec.abstract._replace(average=None)
+        state = from_parts(self._restore_parts(to_parts(abstract), members_of(spec.places)), abstract)
+        if spec.abstract.average and not self.has_average:
+            return state._replace(average=jax.device_put(state.params, may_alias=False))
+        return state
+
+    def restore_model(self, spec: StateSpec, *, ema: bool = False) -> TrainState:
         """The same with no optimizer state, none of which is read."""
-        abstract = spec.abstract._replace(optimizer=None)
+        abstract = spec.abstract._replace(optimizer=None, average=None)
         wanted = to_parts(abstract)
         stored = {part: stacks for part, stacks in self._stored.items() if part in MODEL_PARTS}
         if _variable_types(stored, self._places, ()) != _variable_types(wanted, spec.places, ()):
             raise ValueError(f"The model's variables are not those in {self.path}. Undo the change to its code.")
-        return from_parts(self._restore_parts(wanted, members_of(spec.places)), abstract)
+        if ema:
+            wanted[AVERAGE] = wanted.pop("params")
+        parts = self._restore_parts(wanted, members_of(spec.places))
+        return from_parts(parts | {"params": parts[AVERAGE if ema else "params"]}, abstract)
 
     def _restore_parts(self, wanted: Parts, members: Mapping[str, Mapping[str, Place]]) -> Parts:
         def is_same(part: str, stack: str) -> bool:
@@ -204,11 +232,11 @@ class CheckpointReader:
     def _open(self, part: str, stack: str) -> StoredStack:
         name = V1_PARTS.get(part, part) if self._is_v1 else part
         with self._reading():
-            return StoredStack(self.path, name, stack, _leading_axes(self._members[stack]))
+            return StoredStack(self._files, name, stack, _leading_axes(self._members[stack]))
 
     def _has(self, part: str, path: str) -> bool:
         is_stored = self._places[path].stack in self._stored.get(part, {})
-        return is_stored and (part in MODEL_PARTS or path in self.manifest.moments_since)
+        return is_stored and (part in (*MODEL_PARTS, AVERAGE) or path in self.manifest.moments_since)
 
     def _load(self, abstract: Parts) -> Parts:
         """Whole stored arrays."""
@@ -229,7 +257,7 @@ class CheckpointReader:
         context.multiprocessing.primary_host = jax.process_index()
         context.multiprocessing.active_processes = {jax.process_index()}
         with self._reading(), context:
-            return ocp.load(str(self.path), abstract) if abstract else {}
+            return ocp.load(str(self._files), abstract) if abstract else {}
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -237,7 +265,7 @@ class CheckpointReader:
             with without_orbax_logs():
                 yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
-            check_path(self.path)
+            check_path(self._files)
             if _NO_FAULT_OF_THE_FILES.search(str(error)):
                 raise OSError(f"{self.path} could not be read, and may well be whole. {one_line(error)}") from None
             raise damaged(self.path, one_line(error)) from None
@@ -262,7 +290,7 @@ def _variable_types(parts: Parts, places: Mapping[str, Place], trained: Collecti
     types = {name: f"{x.dtype}{list(x.shape)}" for name, x in parts.get(UNSTACKED, {}).items()}
     for part, stacks in parts.items():
         for path, place in places.items():
-            if place.stack in stacks and (part in MODEL_PARTS or path in trained):
+            if place.stack in stacks and part != AVERAGE and (part in MODEL_PARTS or path in trained):
                 stack = stacks[place.stack]
                 types[f"{path} in {part}"] = f"{stack.dtype}{list(stack.shape[leading_axes(place) :])}"
     return types

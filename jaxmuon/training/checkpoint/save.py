@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
+from jaxmuon.io.buckets import scratch_folder, upload_folder
+from jaxmuon.io.paths import is_in_bucket, remove_tree
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
 from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
@@ -37,7 +37,9 @@ class CheckpointWriter:
         lineage: Lineage | None = None,
         milestones: Sequence[int] = (),
         kernels: KernelChoice | None = None,
+        rollbacks: Sequence[int] = (),
     ) -> None:
+        self._rollbacks = list(rollbacks)
         self._folder = folder
         self._spec = spec
         self._settings = settings
@@ -48,18 +50,22 @@ class CheckpointWriter:
         self._pending: Future[None] | None = None
         self._background = ThreadPoolExecutor(1)
         if is_main_process():
-            folder.mkdir(parents=True, exist_ok=True)
+            if not is_in_bucket(folder):
+                folder.mkdir(parents=True, exist_ok=True)
             storage.remove_unfinished(folder)
         storage.wait_for_all_processes("cleared")
+        self._closing = contextlib.ExitStack()
+        self._written = folder
+        if storage.needs_staging(folder):
+            self._written = Path(self._closing.enter_context(scratch_folder(folder)))
         self._checkpointer = ocp.training.Checkpointer(
-            str(storage_path(folder)),
-            context=_context(folder, spec),
+            str(storage_path(self._written)),
+            context=_context(spec),
             # We drop old checkpoints ourselves. Orbax allows five minutes for it, and deletes in any order.
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),  # pyright: ignore[reportArgumentType]
             lightweight_initialize=True,
         )
-        self._quiet = contextlib.ExitStack()
-        self._quiet.enter_context(without_orbax_logs())
+        self._closing.enter_context(without_orbax_logs())
 
     def save(
         self,
@@ -91,6 +97,7 @@ class CheckpointWriter:
             origin=self._lineage,
             milestones=sorted(self._milestones),
             kernels=self._kernels,
+            rollbacks=self._rollbacks,
         )
         with self._saving(step):
             if is_main_process():
@@ -115,7 +122,7 @@ class CheckpointWriter:
             self.wait()
         finally:
             self._background.shutdown(wait=False)
-            with self._quiet, contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
+            with self._closing, contextlib.suppress(Exception):  # Orbax raises the error of a failed save once more.
                 self._checkpointer.close()
             if is_main_process():
                 with contextlib.suppress(OSError):  # A failed save's files may be what fills the disk.
@@ -132,10 +139,13 @@ class CheckpointWriter:
 
     def _take_up(self, step: int, manifest: Manifest) -> None:
         try:
-            CheckpointReader(self._folder / str(step))
+            CheckpointReader(self._written / str(step))
         except OSError:  # Orbax can finish a save that has lost its arrays.
             storage.uncommit(self._folder, step)
             raise OSError("What was written does not open.") from None
+        if self._written != self._folder:
+            upload_folder(self._written / str(step), self._folder / str(step), last=storage.COMMIT_FILE)
+            remove_tree(self._written / str(step))
         storage.marker(self._folder, step).unlink()
         if not manifest.ruined:
             good = manifest.good_step
@@ -154,13 +164,12 @@ class CheckpointWriter:
             ) from None
 
 
-def _context(folder: Path, spec: StateSpec) -> ocp.Context:
+def _context(spec: StateSpec) -> ocp.Context:
     context: Any = ocp.Context()
     context.asynchronous.timeout_secs = storage.TIMEOUT_SECONDS
     context.array.saving.scoped_storage_options_creator = chunks_by_weight(spec.places)
-    is_mount = is_main_process() and storage.is_fuse_mount(folder)
-    if multihost_utils.broadcast_one_to_all(is_mount) if jax.process_count() > 1 else is_mount:
-        context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE  # Written in place, with nothing to rename.
-        # Only the process that makes the folder looks for it first, since a mount remembers that a name is missing.
-        context.file.skip_sync_file_validations = True
+    # Written in place, since a bucket cannot rename a folder, even if it is mounted.
+    context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
+    # Only the process that makes the folder looks for it first, since a mount remembers that a name is missing.
+    context.file.skip_sync_file_validations = True
     return context

@@ -8,7 +8,6 @@ import contextlib
 import importlib.metadata
 import json
 import math
-import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -88,7 +87,7 @@ def check_same_folder(folder: Path) -> None:
             if time.monotonic() > deadline:
                 raise ValueError(
                     f"{folder.absolute()} is not the folder that process 0 writes to. Put output_dir on a file system "
-                    "that all hosts share, such as NFS or a mounted bucket."
+                    "that all hosts share, such as NFS, or in a bucket."
                 )
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
@@ -136,7 +135,7 @@ def _marking(folder: Path) -> Iterator[Path]:
 def _is_listed(path: Path) -> bool:
     """Network file systems may answer `stat` from a cache, where a listing asks the server."""
     try:
-        return path.name in os.listdir(path.parent)
+        return any(other.name == path.name for other in path.parent.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return False
 

@@ -13,7 +13,10 @@ Changes = Mapping[str, tuple[Any, Any]]
 """By dotted key, each value as it was and as it is."""
 
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.
-_FIXED = ("init_from", "seed", "model.", "data.format", "data.seq_len", "data.held_out", "batch.size", "optimizer.name")
+_FIXED = (
+    *("init_from", "seed", "model.", "optimizer.name"),
+    *("data.format", "data.seq_len", "data.held_out", "batch.size", "batch.ramp"),
+)
 _MAY_BE_UNSET = ("init_from", "model.pretrained", "model.revision")
 # These change no weight's shape or meaning, or are changed on purpose for a longer context.
 _FREE_IN_A_BRANCH = (
@@ -29,7 +32,7 @@ _FREE_IN_A_BRANCH = (
 _SAME_RESULT = (
     *("output_dir", "init_from", "kernels", "mesh.", "pipeline.", "batch.microbatches", "checkpoint."),
     *("model.pretrained", "model.revision", "data.path", "data.tokenizer"),
-    *("data.max_dropped_fraction", "data.assume_unseen"),
+    *("data.max_dropped_fraction", "data.assume_unseen", "trackers"),
 )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import posixpath
 import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
-from jaxmuon.io.paths import require_local
+from jaxmuon.io.paths import as_path, is_file, is_in_bucket, is_url
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.family import family_of
 from jaxmuon.models.hf import pretrained_config
@@ -65,7 +66,6 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     settings, resumed = _merged_settings(source, overrides)
     pretrained = _section(settings, "model").get("pretrained")
     if pretrained and isinstance(pretrained, str):
-        require_local("model.pretrained", pretrained)
         settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
     return _with_mtp_input(settings, resumed)
 
@@ -74,7 +74,7 @@ def outline_layout(source: ConfigSource, overrides: Sequence[str] = ()) -> Layou
     """Enough to join the processes and start their devices, read without the hub. Use nothing of it but the mesh."""
     settings, _ = _merged_settings(source, overrides)
     pretrained = _section(settings, "model").get("pretrained")
-    if not isinstance(pretrained, str) or os.path.isdir(os.path.expanduser(pretrained)):
+    if not isinstance(pretrained, str) or is_url(pretrained) or os.path.isdir(os.path.expanduser(pretrained)):
         return load_config(source, overrides).layout
     mesh = validated(_Mesh, settings).mesh
     # For `mesh.stage=auto`, the model is taken to have layers enough.
@@ -114,7 +114,7 @@ def _merged_settings(source: ConfigSource, overrides: Sequence[str]) -> tuple[di
         layers = _with_loss(LossConfig().model_dump() | _section(resumed, "loss"), layers)
     parent = asked.get("init_from")
     if parent and isinstance(parent, str):
-        if not checkpoint_manifests(Path(os.path.expanduser(str(asked.get("output_dir"))))):
+        if not checkpoint_manifests(as_path(str(asked.get("output_dir")))):
             check_is_run(parent)
         resumed = resumed or resumed_settings(str(run_and_step(parent)[0]))
         layers = _with_model_of(resumed, layers)
@@ -221,11 +221,13 @@ def _flatten(layers: Sequence[_Layer]) -> dict[str, Any]:
 
 
 def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> list[_Layer]:
-    require_local("The config", name)
-    path = Path(os.path.realpath(folder / os.path.expanduser(name)))
-    if name in _RECIPES and not os.path.isfile(path):
+    path = as_path(name)
+    if not is_in_bucket(path):
+        path = path if path.is_absolute() else folder / name
+    path = as_path(_without_dots(str(path))) if is_in_bucket(path) else Path(os.path.realpath(path))
+    if name in _RECIPES and not is_file(path):
         path = _RECIPES[name]
-    if not os.path.isfile(path):
+    if not is_file(path):
         subject = f"{extended_by[-1]} extends {name!r}, which" if extended_by else f"The config {name!r}"
         raise ValueError(f"{subject} is neither a file nor a recipe. The recipes are: {', '.join(sorted(_RECIPES))}.")
     if path in extended_by:
@@ -236,6 +238,12 @@ def _read_with_bases(name: str, folder: Path, extended_by: list[Path]) -> list[_
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold settings as `key: value`, such as `extends: glm5-tiny`.")
     return _with_bases(where_it_now_is(path, settings), path, extended_by)
+
+
+def _without_dots(url: str) -> str:
+    """A bucket takes `..` for a name like any other."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{posixpath.normpath(rest)}"
 
 
 def _with_bases(settings: dict[str, Any], path: Path, extended_by: list[Path]) -> list[_Layer]:

@@ -1,11 +1,10 @@
 """What a config takes from the run that it resumes, or branches from."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
-from jaxmuon.io.paths import require_local
+from jaxmuon.io.paths import as_path, real_name
 from jaxmuon.training.config.yaml_text import read_yaml
 from jaxmuon.training.run_folder import (
     CONFIG_NAME,
@@ -21,7 +20,6 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 def check_is_run(init_from: str) -> None:
     """Before the model is read from it, or the mistake would show as one in the model."""
-    require_local("init_from", init_from)
     path, _ = run_and_step(init_from)
     if not (path / "checkpoints").is_dir():
         raise ValueError(
@@ -39,7 +37,7 @@ def resumed_settings(output_dir: Any) -> dict[str, Any]:
     """
     if not isinstance(output_dir, str):
         return {}
-    folder = Path(os.path.expanduser(output_dir))
+    folder = as_path(output_dir)
     if not (is_saved_config(folder / CONFIG_NAME) and checkpoint_manifests(folder)):
         return {}
     try:
@@ -63,7 +61,7 @@ def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     if path.name != CONFIG_NAME or not isinstance(named, str) or not is_saved_config(path):
         return settings
     manifests = checkpoint_manifests(path.parent)
-    if not manifests or os.path.realpath(os.path.expanduser(named)) == str(path.parent):
+    if not manifests or real_name(as_path(named)) == str(path.parent):
         return settings
     # A file from version 1 does not say what it was written for, but its checkpoints do.
     is_unedited = written_for(named) in path.read_text("utf-8") or any(_was_saved_under(named, x) for x in manifests)

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 import jaxmuon
-from jaxmuon.data import RESERVED_ARGUMENTS
+from jaxmuon.data import RESERVED_ARGUMENTS, BatchSizes
 from jaxmuon.models.family import ModelConfig, family_of
 from jaxmuon.models.settings import LossConfig, Settings
 from jaxmuon.optim.newton_schulz import Preconditioning, default_steps
@@ -24,6 +24,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Steps = Annotated[int, Field(ge=0, lt=2**31)]
 RuleName = Literal["muon", "normuon", "adamw"]
 KernelMode = Literal["auto", "xla"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 Parts = Annotated[int, Field(gt=0, le=MAX_PARTS)]
@@ -60,9 +61,15 @@ class DataConfig(Settings):
         return self
 
 
+class RampConfig(Settings):
+    size: PositiveInt
+    tokens: Annotated[float, Field(gt=0, le=1e18)]
+
+
 class BatchConfig(Settings):
     size: Annotated[int, Field(gt=0, le=MAX_BATCH_SIZE)]
     microbatches: Parts = 1
+    ramp: RampConfig | None = None
 
 
 class MeshConfig(Settings):
@@ -117,6 +124,14 @@ class LayoutSettings(Settings):
             raise ValueError(
                 f"batch.size is {size}, which does not divide into batch.microbatches = {self.batch.microbatches} on "
                 f"each of mesh.data = {self.mesh.replicas} replicas. Set batch.size to {_round_up(size, parts)}."
+            )
+        ramp = self.batch.ramp
+        if ramp and ramp.size >= size:
+            raise ValueError(f"batch.ramp.size is {ramp.size}, but must be below batch.size = {size}.")
+        if ramp and ramp.size % self.mesh.replicas:
+            raise ValueError(
+                f"batch.ramp.size is {ramp.size}, which does not divide among mesh.data = {self.mesh.replicas} "
+                f"replicas. Set it to {_round_up(ramp.size, self.mesh.replicas)}."
             )
         stages = 1 if self.mesh.stage == "auto" else self.mesh.stage
         chunks = self.pipeline.chunks_per_stage
@@ -177,6 +192,7 @@ class OptimizerConfig(Settings):
     adam_b2: Decay = 0.95
     adam_eps: PositiveFloat = 1e-8
     mu_dtype: Literal["float32", "bfloat16"] = "float32"
+    ema: Annotated[float, Field(gt=0, le=0.99999)] | None = None
 
 
 class EvalConfig(Settings):
@@ -189,6 +205,7 @@ class CheckpointConfig(Settings):
     every: PositiveInt = 1000
     keep: PositiveInt = 3
     keep_every: PositiveInt | None = None
+    rollbacks: Steps = 0
 
 
 class Config(Settings):
@@ -209,6 +226,7 @@ class Config(Settings):
     loss: LossConfig = LossConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    trackers: list[TrackerName] = Field(default_factory=lambda: ["tensorboard"])
 
     @property
     def layout(self) -> LayoutSettings:
@@ -219,9 +237,16 @@ class Config(Settings):
         )
 
     @property
+    def batch_sizes(self) -> BatchSizes:
+        ramp = self.batch.ramp
+        if ramp is None:
+            return BatchSizes(self.batch.size)
+        return BatchSizes.doubling(ramp.size, self.batch.size, ramp.tokens / self.data.seq_len)
+
+    @property
     def total_steps(self) -> int | None:
         """None for a budget in epochs, until a run has read its data."""
-        return math.ceil(self.tokens / (self.batch.size * self.data.seq_len)) if self.tokens else self.steps
+        return max(self.batch_sizes.steps_for(self.tokens / self.data.seq_len), 1) if self.tokens else self.steps
 
     @property
     def budget(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jaxmuon.data import BatchSizes
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.settings import LossConfig
 from jaxmuon.training.config.settings import Config, DataConfig, OptimizerConfig
@@ -67,7 +68,7 @@ class DataSpec(NamedTuple):
     eval_data: Mapping[str, str | list[str]]
     tokens: TokenSpec
     seed: int
-    batch_size: int
+    batch_sizes: BatchSizes
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -99,4 +100,4 @@ def data_spec(config: Config) -> DataSpec:
         is_trained=bool(model.pretrained or config.init_from),
         keeps_documents_apart=model.keeps_documents_apart,
     )
-    return DataSpec(config.data, config.eval.data, tokens, config.seed, config.batch.size)
+    return DataSpec(config.data, config.eval.data, tokens, config.seed, config.batch_sizes)

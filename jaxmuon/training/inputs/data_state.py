@@ -9,7 +9,7 @@ from jaxmuon.training.run_folder import RunFolder
 
 
 class DataState(NamedTuple):
-    """The last three fields are empty unless the stored run is a branch.
+    """`began`, `set_aside` and `mixed` are empty unless the stored run is a branch.
 
     Attributes:
         folder: The stored run's, which has its tokenizer and its lists of documents.
@@ -20,6 +20,7 @@ class DataState(NamedTuple):
         began: The same records from before its first step.
         set_aside: Those of the sources that only earlier runs read.
         mixed: The samples that earlier runs had drawn from its very mix.
+        skipped: Those that it has passed over after loss spikes.
     """
 
     folder: RunFolder
@@ -30,3 +31,9 @@ class DataState(NamedTuple):
     began: Sequence[Record] = ()
     set_aside: Sequence[Record] = ()
     mixed: int = 0
+    skipped: int = 0
+
+    @property
+    def drawn(self) -> int:
+        """The samples that the run itself has trained on or skipped."""
+        return self.spec.batch_sizes.samples(self.step) + self.skipped

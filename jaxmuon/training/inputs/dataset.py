@@ -1,22 +1,24 @@
 """A run's `data` and `eval.data` settings, turned into its tokenizer and its samples."""
 
-import math
 import shutil
+from collections.abc import Callable
 
 import grain
 import numpy as np
 
-from jaxmuon.data import ByteTokenizer, Cursor, OwnRows, Rows, Source, shuffle_seed, shuffled_batches
+from jaxmuon.data import ByteTokenizer, Corpus, Cursor, OwnRows, Rows, Source, shuffle_seed, shuffled_batches
 from jaxmuon.data.sampling.holding_out import History
+from jaxmuon.data.text.large_files import large_files_of
+from jaxmuon.io.paths import is_in_bucket
 from jaxmuon.training import migrate
 from jaxmuon.training.config.settings import MAX_STEPS
 from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.lineage import position_at_end, position_at_start
 from jaxmuon.training.inputs.position import DataPosition, inherited_position
-from jaxmuon.training.inputs.sampling import Sampler, Samples, describe_source, has_targets, new_sampler
+from jaxmuon.training.inputs.sampling import Sampler, Samples, describe_source, new_sampler
+from jaxmuon.training.inputs.scored import Trained, listed, unseen_validation, without
 from jaxmuon.training.inputs.sources import (
-    SourceFiles,
     TokenizedSource,
     as_list,
     check_apart,
@@ -29,6 +31,8 @@ from jaxmuon.training.inputs.tokens import check_suits_parent, check_tokens, cho
 from jaxmuon.training.migrate import Record
 from jaxmuon.training.run_folder import NEW_FOLDER, RunFolder
 
+_READS_AT_ONCE = 32  # From a bucket, which answers slowly, but to many at once.
+
 
 class Dataset:
     """Making one tokenises any text that the run's cache does not have yet, and checks the tokens.
@@ -39,6 +43,7 @@ class Dataset:
         held_out: Those that are scored instead.
         validation: The sources of `eval.data`, by name, without any document that is trained on.
         position: How far earlier runs had read the sources before this one's first step.
+        large_files: Those that it or they know only as a whole.
         warnings: What a user should know of all this.
     """
 
@@ -56,21 +61,30 @@ class Dataset:
             self._split = self._resumed.records[0].get("split", migrate.SPLIT_BY_POSITION)
         self._sampler = self._choose_sampler()
         self._split_sources()
-        self.validation = self._unseen_validation()
+        self._leave_out_what_is_trained()
         self._add_warnings()
 
-    def batches(self, rows: OwnRows) -> grain.MapDataset[Rows]:
+    def batches(self, rows: Callable[[int], OwnRows], skipped: int = 0) -> grain.MapDataset[Rows]:
+        """`rows` are this process's, of a batch of some size."""
         spec = self._spec
+        position = self.position
+        files = (path for source in self._opened for path, kind in source.found.files.files.items() if kind == "tokens")
+        threads = _READS_AT_ONCE if any(map(is_in_bucket, files)) else 1
         return shuffled_batches(
-            self.training, spec.batch_size, spec.seed, rows, self.position.cursors, self.position.mixed
+            self.training, spec.batch_sizes, spec.seed, rows, position.cursors, position.mixed, skipped, threads
         )
 
     def steps_for(self, epochs: float) -> int:
         """An epoch is as many samples as all sources hold together."""
-        steps = round(epochs * sum(map(len, self.training)) / self._spec.batch_size, 9)
+        samples = min(epochs * sum(map(len, self.training)), 1e18)
+        steps = self._spec.batch_sizes.steps_for(samples)
         if steps > MAX_STEPS:
             raise ValueError(f"epochs is {epochs:g}, which takes more than {MAX_STEPS:,} steps, the limit.")
-        return max(math.ceil(steps), 1)
+        return max(steps, 1)
+
+    @property
+    def held_out_by_name(self) -> dict[str, Source]:
+        return {source.found.name: samples for source, samples in zip(self._opened, self.held_out, strict=True)}
 
     @property
     def entropy(self) -> float:
@@ -86,7 +100,7 @@ class Dataset:
         """A line for each source, in a run of so many steps."""
         lines = []
         for n, source in enumerate(self._opened):
-            epochs = self._shares[n] * steps * self._spec.batch_size / len(self.training[n])
+            epochs = self._shares[n] * self._spec.batch_sizes.samples(steps) / len(self.training[n])
             lines.append(
                 describe_source(source, [self.training[n], self.held_out[n]], epochs) + self._describe_position(n)
             )
@@ -102,9 +116,10 @@ class Dataset:
         }
         return summary | {x.found.key: f"{x.size}, hash {x.tokens.digest[:16]}" for x in self._named.values()}
 
-    def after(self, steps: int) -> list[Record]:
+    def after(self, steps: int, skipped: int = 0) -> list[Record]:
         """Each source's identity, and how far so many steps have read it."""
-        read = self.position.after([source.weight for source in self.training], steps * self._spec.batch_size)
+        drawn = self._spec.batch_sizes.samples(steps) + skipped
+        read = self.position.after([source.weight for source in self.training], drawn)
         common = {"split": self._split, "tokenizer": list(self._tokenizer_id)}
         return [
             {"sha256": source.tokens.digest, "share": self._shares[n], **source.rules, **common, "read": read[n]}
@@ -138,11 +153,9 @@ class Dataset:
         if self._parent and self.tokenizer:
             check_suits_parent(self.tokenizer, spec, self._parent)
 
-        def open_one(source: SourceFiles) -> TokenizedSource:
-            return open_source(source, self.tokenizer, spec.data, self._folder.tokens, earlier)
-
-        self._opened = list(map(open_one, found))
-        self._named = {name: open_one(source) for name, source in named.items()}
+        options = self.tokenizer, spec.data, self._folder.tokens, earlier
+        self._opened = [open_source(source, *options, is_trained=True) for source in found]
+        self._named = {name: open_source(source, *options) for name, source in named.items()}
         self._shares = [source.weight / sum(other.weight for other in found) for source in found]
         all_sources = [*self._opened, *self._named.values()]
         self._tokenizer_id = check_tokens(all_sources, self.tokenizer, spec.tokens.vocab_size, earlier)
@@ -246,23 +259,19 @@ class Dataset:
         is_same_seed = self._spec.seed == parent.spec.seed
         return inherited_position(earlier, fresh, is_same_seed=is_same_seed, is_same_mix=is_same_mix)
 
-    def _unseen_validation(self) -> dict[str, Source]:
-        trained = [*self.position.history.trained, *(source.split.catalog for source in self.training)]
-        validation = {}
-        for name, source in self._named.items():
-            samples, seen_tokens = self._sampler.scored(source, trained)
-            seen = seen_tokens / (seen_tokens + samples.split.catalog.tokens)
-            problem = (
-                f"{source.found.key}: {seen:.1%} of {source.found.name} is in documents that this run or an earlier "
-                "one trains on."
-            )
-            if seen > 0.5 and not self._resumed:
-                raise ValueError(f"{problem} Leave those out of data.path, or name others to score.")
-            if seen:
-                self.warnings.append(f"{problem} Those are not scored.")
-            if has_targets(samples):
-                validation[name] = samples
-        return validation
+    def _leave_out_what_is_trained(self) -> None:
+        corpora = [source.tokens for source in self._opened if isinstance(source.tokens, Corpus)]
+        self.large_files = (self._earlier.folder.large_files() if self._earlier else {}) | large_files_of(corpora)
+        catalogs = [*self.position.history.trained, *(source.split.catalog for source in self.training)]
+        trained = Trained(catalogs, self.large_files, self._folder.tokens, self._spec.data.assume_unseen)
+        held_out = listed(self.held_out, catalogs)
+        scored = [*(x.split.catalog for x in held_out), *(x.tokens.catalog for x in self._named.values())]
+        copies = trained.in_large_files(scored)
+        self.held_out = [without(source, copies) for source in held_out]
+        self.validation, warnings = unseen_validation(
+            self._named, self._sampler, [*catalogs, copies], is_resumed=bool(self._resumed)
+        )
+        self.warnings += warnings
 
     def _describe_position(self, number: int) -> str:
         if not (self._parent or (self._resumed and self._resumed.began)):
@@ -275,7 +284,7 @@ class Dataset:
         for source, held_out in zip(self._opened, self.held_out, strict=True):
             if self._spec.data.held_out and not len(held_out):
                 self.warnings.append(f"Nothing of {source.found.name} is held out, as too little is not trained on.")
-        size = self._spec.batch_size
+        size = self._spec.batch_sizes.full
         samples = sum(map(len, self.training))
         if size > samples:
             self.warnings.append(f"batch.size is {size}, but there are only {samples} samples, so steps repeat some.")

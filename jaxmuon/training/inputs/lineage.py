@@ -31,7 +31,7 @@ def position_at_end(stored: DataState, own: Sequence[TokenizedSource], cache: Pa
             cursors[n] = _old_cursors(record, n, tokens[record["sha256"]], stored)
         else:
             unknown.append(record)
-    mixed = stored.mixed + stored.step * stored.spec.batch_size
+    mixed = stored.mixed + stored.drawn
     return DataPosition([x for x in cursors[:count] if x], mixed, [x for x in cursors[count:] if x], unknown)
 
 
@@ -57,7 +57,7 @@ def _stored_cursors(records: Sequence[Record], folder: RunFolder) -> list[list[C
 def _old_cursors(record: Record, number: int, tokens: Corpus | Chats, stored: DataState) -> list[Cursor]:
     data = stored.spec.data
     if "read" not in record:  # Version 1 has no cursors, but its settings give them.
-        drawn = samples_drawn([weight for _, weight in weighted_paths(data)], stored.step * stored.spec.batch_size)
+        drawn = samples_drawn([weight for _, weight in weighted_paths(data)], stored.drawn)
         cursor = {"seed": shuffle_seed(stored.spec.seed, number), "drawn": drawn[number]}
         record = {"read": [migrate.first_cut(tokens, data.seq_len, data.held_out) | cursor]}
     return migrate.cursors_of(record, tokens, data.held_out)
@@ -76,7 +76,7 @@ def _find_by_sampled_digest(
             files = find_sources(stored.spec.data, stored, is_resumed=True)
             tokenizer = choose_tokenizer(stored.spec, files, stored.folder.tokenizer_copy())
             for source in files:
-                yield open_source(source, tokenizer, stored.spec.data, cache, stored).tokens
+                yield open_source(source, tokenizer, stored.spec.data, cache, stored, is_trained=True).tokens
 
     found = {}
     for tokens in candidates() if wanted else ():

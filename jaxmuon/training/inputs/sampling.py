@@ -93,7 +93,7 @@ class Sampler(NamedTuple):
         data = self.data
         if isinstance(tokens, Chats):
             return ChatSource(tokens, stops, data.seq_len, self.packing, weight)
-        return TextSource(Excerpt(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
+        return TextSource(Excerpt.of(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
 
     def _hold_out(self, source: TokenizedSource, catalog: Catalog, history: History) -> Split:
         if isinstance(source.tokens, Corpus):

@@ -25,8 +25,9 @@ from jaxmuon.data import (
     find_files,
     find_legacy_files,
     open_chats,
-    open_corpus,
+    open_text,
 )
+from jaxmuon.io.paths import real_name
 from jaxmuon.training.config.settings import DataConfig
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.migrate import STANDARD_LIBRARY
@@ -146,7 +147,7 @@ def check_apart(sources: Sequence[SourceFiles]) -> None:
     owners: dict[str, SourceFiles] = {}
     for source in sources:
         for path in source.files.files:
-            owner = owners.setdefault(os.path.realpath(path), source)
+            owner = owners.setdefault(real_name(path), source)
             if owner is not source:
                 raise ValueError(
                     f"data.path has {path} in both {owner.name} and {source.name}. Name sources that share no file, "
@@ -155,9 +156,18 @@ def check_apart(sources: Sequence[SourceFiles]) -> None:
 
 
 def open_source(
-    found: SourceFiles, tokenizer: Tokenizer | None, data: DataConfig, cache: Path, earlier: DataState | None
+    found: SourceFiles,
+    tokenizer: Tokenizer | None,
+    data: DataConfig,
+    cache: Path,
+    earlier: DataState | None,
+    *,
+    is_trained: bool = False,
 ) -> TokenizedSource:
-    """Tokenises what `cache` does not have yet. A chat template gets the date that the `earlier` run gave it."""
+    """Tokenises what `cache` does not have yet. A chat template gets the date that the `earlier` run gave it.
+
+    Only a source that `is_trained` on may be known by file, since every document that is scored must be looked up.
+    """
     if tokenizer is None and found.has_text:
         raise ValueError(f"{found.key} has text, and nothing says what the model's tokens are. Set data.tokenizer.")
     tokenizer = tokenizer or ByteTokenizer()
@@ -167,5 +177,6 @@ def open_source(
         rules = ChatRules(data.chat_template_kwargs, data.ignored_fields, found.reader)
         chats = open_chats(files, tokenizer, cache, rules, date and datetime.date.fromisoformat(date))
         return TokenizedSource(found, chats, chats.notes)
-    corpus, nulls = open_corpus(files, tokenizer, data.text_key, cache, found.reader, is_resumed=found.is_resumed)
+    pairs, nulls = open_text(files, tokenizer, data.text_key, cache, found.reader, is_resumed=found.is_resumed)
+    corpus = Corpus(pairs, may_be_by_file=is_trained)
     return TokenizedSource(found, corpus, describe_nulls(nulls))

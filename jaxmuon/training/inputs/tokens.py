@@ -1,6 +1,5 @@
 """Which tokenizer a run has, and that its sources, its model and its parent all mean the same by a token."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +15,8 @@ from jaxmuon.data import (
     load_tokenizer,
     tokenizer_of_reader,
 )
+from jaxmuon.data.tokenizers.tokenizer_files import has_tokenizer
+from jaxmuon.io.paths import as_path, is_file, is_folder
 from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.sources import SourceFiles, TokenizedSource
@@ -56,8 +57,8 @@ def choose_tokenizer(spec: DataSpec, sources: Sequence[SourceFiles], stored: Pat
     name = str(stored) if stored else spec.data.tokenizer
     has_text = any(source.has_text for source in sources)
     if name is None and model.pretrained:
-        folder = Path(os.path.expanduser(model.pretrained))
-        if not folder.is_dir() or (folder / "tokenizer.json").exists():
+        folder = as_path(model.pretrained)
+        if not folder.is_dir() or has_tokenizer(folder):
             name = model.pretrained
         elif has_text and model.vocab_size != ByteTokenizer.size:
             raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
@@ -79,7 +80,7 @@ def choose_tokenizer(spec: DataSpec, sources: Sequence[SourceFiles], stored: Pat
 def stored_tokenizer(spec: DataSpec, earlier: DataState | None) -> Path | None:
     """The copy in the folder of the run that it goes on from, if the tokenizer may have changed or gone since."""
     name = spec.tokenizer_name
-    if not earlier or not name or name == BYTES or os.path.exists(os.path.expanduser(name)):
+    if not earlier or not name or name == BYTES or is_file(as_path(name)) or is_folder(as_path(name)):
         return None
     return earlier.folder.tokenizer_copy() if name == earlier.spec.tokenizer_name else None
 

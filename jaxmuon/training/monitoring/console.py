@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from jaxmuon.training.cluster.logger import ConsoleHandler, log
 from jaxmuon.training.cluster.mesh import is_main_process
+from jaxmuon.training.monitoring.divergence import where_non_finite
 
 Item = TypeVar("Item")
 
@@ -64,7 +65,9 @@ class ConsoleTracker:
         line = f"step {step}/{self._total}  {summary}"
         losses = _validation_losses(metrics)
         if metrics.get("skipped"):
-            log.warning(f"{line}{losses}  skipped: the loss or a gradient is not finite")
+            log.warning(
+                f"{line}{losses}  skipped: the loss or a gradient is not finite{where_non_finite(metrics, details)}"
+            )
         elif losses or (not self._has_bar and now >= self._next_line_at):
             log.info(f"{line}{losses}")
         else:

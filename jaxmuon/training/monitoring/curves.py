@@ -2,16 +2,24 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxmuon.training.config.yaml_text import read_yaml
-from jaxmuon.training.run_folder import CONFIG_NAME
+from jaxmuon.training.run_folder import CONFIG_NAME, LAYERS_NAME, METRICS_NAME
 
 Axis = Literal["step", "tokens", "time"]
 Curve = Float[np.ndarray, "_points 2"]
+
+
+class LayerGrid(NamedTuple):
+    """One metric of each layer, at some `places` of the axis."""
+
+    places: Float[np.ndarray, " _places"]
+    layers: list[str]
+    values: Float[np.ndarray, "_layers _places"]
 
 
 def read_curves(folder: Path, axis: Axis = "step") -> dict[str, Curve]:
@@ -29,11 +37,29 @@ def read_curves(folder: Path, axis: Axis = "step") -> dict[str, Curve]:
     return {name: np.array(own, float) for name, own in points.items()}
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_layers(folder: Path, axis: Axis = "step") -> dict[str, LayerGrid]:
+    """By metric, as `NAME/by_layer`. A run from before they were logged has none."""
+    if not (folder / LAYERS_NAME).is_file() or not (folder / LAYERS_NAME).stat().st_size:
+        return {}
+    lines = read_metrics(folder, LAYERS_NAME)
+    steps = read_metrics(folder)
+    places = np.interp([x["step"] for x in lines], [x["step"] for x in steps], _places(folder, steps, axis))
+    layers: dict[str, list[str]] = {}
+    for metric, _, layer in (name.partition("/") for name in lines[-1] if name != "step"):
+        layers.setdefault(metric, []).append(layer)
+    return {
+        f"{metric}/by_layer": LayerGrid(
+            places, own, np.array([[line.get(f"{metric}/{layer}", np.nan) for line in lines] for layer in own])
+        )
+        for metric, own in layers.items()
+    }
+
+
+def read_metrics(folder: Path, file_name: str = METRICS_NAME) -> list[dict[str, Any]]:
     """A last line that a live or killed run has only half written is left out."""
-    path = folder / "metrics.jsonl"
+    path = folder / file_name
     if not path.is_file():
-        raise ValueError(f"{folder} has no metrics.jsonl. Name a run's output_dir.")
+        raise ValueError(f"{folder} has no {file_name}. Name a run's output_dir.")
     steps = []
     lines = path.read_bytes().split(b"\n")
     for number, line in enumerate(lines, 1):

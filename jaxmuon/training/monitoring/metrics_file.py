@@ -1,4 +1,4 @@
-"""A run's `metrics.jsonl`, with a line for each step."""
+"""A run's `metrics.jsonl`, with a line for each step, and its `layers.jsonl`."""
 
 import json
 import math
@@ -18,7 +18,7 @@ class JsonLinesTracker:
         elapsed_seconds: The time that the steps which are kept had taken.
     """
 
-    def __init__(self, path: Path, done: int, step_tokens: int) -> None:
+    def __init__(self, path: Path, done: int, step_tokens: int = 0) -> None:
         self._path = path
         self.elapsed_seconds = 0.0
         with path.open("a+b") as file:
@@ -45,6 +45,15 @@ class JsonLinesTracker:
 
     def close(self) -> None:
         self._file.close()
+
+
+class LayersTracker(JsonLinesTracker):
+    """The details. They are long, so it has every step up to 100, every tenth up to 1,000, and then every 100th."""
+
+    def log(self, step: int, metrics: Mapping[str, float], details: Mapping[str, float]) -> None:
+        every = 1 if step <= 100 else 10 if step <= 1000 else 100
+        if step % every == 0 or metrics.get("skipped"):
+            super().log(step, {"step": step, **details}, {})
 
 
 def upload(path: Path) -> None:

@@ -6,22 +6,28 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from jaxmuon.io.paths import is_in_bucket
 from jaxmuon.io.writing import writing
-from jaxmuon.training.monitoring.curves import Axis, Curve, read_curves
+from jaxmuon.training.monitoring.curves import Axis, Curve, LayerGrid, read_curves, read_layers
 
 _DEFAULT_TITLES = {
     "lm_loss": "Training loss, nats a token",
     "eval_loss": "Held-out loss, nats a token",
+    "source_loss": "Held-out loss",
     "grad_norm": "Gradient norm, before clipping",
     "learning_rate": "Learning rate",
     "max_expert_load": "Busiest expert's load, over the mean",
+    "max_attention_logit": "Largest attention logit",
     "tokens_per_second": "Tokens a second",
 }
+_ON_REQUEST = {"grad_norm/by_layer"}
+_MOST_LAYER_LABELS = 10
 _NOISELESS = {"step", "learning_rate", "tokens_seen", "elapsed_seconds", "peak_memory_bytes"}
 _MOST_MARKERS = 40
 _FEWEST_SMOOTHED = 100
@@ -32,7 +38,8 @@ _HEAD = 0.2  # The share of a run that may leave the top of a panel.
 def plot_runs(folders: Sequence[Path], out: Path, metrics: Sequence[str] = (), axis: Axis = "step") -> None:
     """The suffix of `out` chooses the format."""
     figure = draw_runs(folders, metrics, axis)
-    out.parent.mkdir(parents=True, exist_ok=True)
+    if not is_in_bucket(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
     picture = io.BytesIO()
     figure.savefig(picture, format=out.suffix[1:] or "png")
     with writing(out):
@@ -40,12 +47,18 @@ def plot_runs(folders: Sequence[Path], out: Path, metrics: Sequence[str] = (), a
 
 
 def draw_runs(folders: Sequence[Path], metrics: Sequence[str] = (), axis: Axis = "step") -> Figure:
-    """A metric also stands for those under it, as `eval_loss` does for `eval_loss/NAME`."""
+    """A metric also stands for those under it, as `eval_loss` does for `eval_loss/NAME`.
+
+    Runs share a panel, but for the metrics by layer, of which each run has its own.
+    """
     runs = {str(folder): read_curves(folder, axis) for folder in folders}
-    names = _panels(metrics, dict.fromkeys(name for curves in runs.values() for name in curves))
+    grids = {str(folder): read_layers(folder, axis) for folder in folders}
+    chosen = _panels(metrics, dict.fromkeys(name for own in (*runs.values(), *grids.values()) for name in own))
+    names = [name for name in chosen if any(name in curves for curves in runs.values())]
+    maps = [(run, name, own[name]) for name in chosen for run, own in grids.items() if name in own]
     label, unit = _label_and_unit(axis, max(curves["step"][-1, 0] for curves in runs.values()))
-    rows = math.ceil(len(names) / 2)
-    columns = min(len(names), 2)
+    rows = math.ceil((len(names) + len(maps)) / 2)
+    columns = min(len(names) + len(maps), 2)
     figure = Figure((10, max(0.5 + 3 * rows, 5)), layout="constrained", dpi=120)
     for n, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, n, sharex=figure.axes[0] if figure.axes else None)
@@ -53,13 +66,21 @@ def draw_runs(folders: Sequence[Path], metrics: Sequence[str] = (), axis: Axis =
         for color, curve in shown.items():
             _draw(axes, curve, color, may_smooth=name not in _NOISELESS)
         _show_tails(axes, shown.values())
-        axes.set(title=_literal(_title(name)), xlabel=label)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis != "time"))
-        if axis == "tokens":
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: _abbreviated(tokens)))
+        axes.set(title=_literal(_title(name)))
         axes.grid(alpha=0.3)
+    for n, (run, name, grid) in enumerate(maps, len(names) + 1):
+        axes = figure.add_subplot(rows, columns, n)
+        _draw_layers(axes, grid._replace(places=grid.places / unit))
+        title = _title(name.removesuffix("/by_layer"))
+        axes.set(title=_literal(f"{title}: {run}" if len(runs) > 1 else title))
+    for axes in figure.axes:
+        if axes.get_title():  # Or it is a bar of colours.
+            _label_axis(axes, axis, label)
     handles = [Line2D([], [], color=f"C{k}") for k in range(len(runs))]
-    labels = [run if curves.keys() & names else f"{run} (has logged none of these)" for run, curves in runs.items()]
+    labels = [
+        run if {*curves, *grids[run]} & {*chosen} else f"{run} (has logged none of these)"
+        for run, curves in runs.items()
+    ]
     figure.legend(handles, [*map(_literal, labels)], loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -69,7 +90,24 @@ def _panels(asked: Sequence[str], logged: Collection[str]) -> list[str]:
     missing = [name for name, own in found.items() if not own]
     if missing if asked else len(missing) == len(found):
         raise ValueError(f"No run has logged {' or '.join(missing)}. --metric may be {', '.join(sorted(logged))}.")
-    return list(dict.fromkeys(name for own in found.values() for name in own))
+    return list(dict.fromkeys(name for own in found.values() for name in own if asked or name not in _ON_REQUEST))
+
+
+def _label_axis(axes: Axes, axis: Axis, label: str) -> None:
+    axes.set(xlabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis != "time"))
+    if axis == "tokens":
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: _abbreviated(tokens)))
+
+
+def _draw_layers(axes: Axes, grid: LayerGrid) -> None:
+    """What is not finite is red."""
+    rows = np.arange(len(grid.layers))
+    colors = colormaps["viridis"].with_extremes(bad="red")
+    image = axes.pcolormesh(grid.places, rows, grid.values, cmap=colors, shading="nearest", rasterized=True)
+    axes.figure.colorbar(image, ax=axes)
+    every = math.ceil(len(rows) / _MOST_LAYER_LABELS)
+    axes.set_yticks(rows[::every], grid.layers[::every])
 
 
 def _draw(axes: Axes, curve: Curve, color: str, may_smooth: bool) -> None:
@@ -109,6 +147,8 @@ def _label_and_unit(axis: Axis, longest: float) -> tuple[str, int]:
 
 def _title(name: str) -> str:
     metric, _, source = name.partition("/")
+    if metric == "source_loss":
+        return f"Held-out loss of {source}"
     return f"Loss on {source}, nats a token" if metric == "eval_loss" and source else _DEFAULT_TITLES.get(name, name)
 
 

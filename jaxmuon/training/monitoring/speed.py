@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxmuon.data import BatchSizes
 from jaxmuon.training.cluster.hardware import peak_flops
 
 
@@ -14,20 +15,27 @@ class Speedometer:
     """Counts on from the `inherited_tokens` of earlier runs, and the `elapsed_seconds` of this run's earlier starts."""
 
     def __init__(
-        self, mesh: Mesh, step_tokens: int, flops_per_token: float, inherited_tokens: int, elapsed_seconds: float
+        self,
+        mesh: Mesh,
+        sizes: BatchSizes,
+        seq_len: int,
+        flops_per_token: float,
+        inherited_tokens: int,
+        elapsed_seconds: float,
     ) -> None:
         self._devices = mesh.local_devices
-        self._step_tokens = step_tokens
+        self._sizes = sizes
+        self._seq_len = seq_len
         self._inherited_tokens = inherited_tokens
         self._clock_start = time.perf_counter() - elapsed_seconds
         peak = peak_flops(mesh.devices.flat[0])
         self._peak_tokens_per_second = peak and peak * mesh.size / flops_per_token
 
     def metrics(self, step: int, began: float, ended: float) -> dict[str, float]:
-        speed = self._step_tokens / (ended - began)
+        speed = self._sizes.of_step(step) * self._seq_len / (ended - began)
         metrics = {
             "step": step,
-            "tokens_seen": self._inherited_tokens + step * self._step_tokens,
+            "tokens_seen": self._inherited_tokens + self._sizes.samples(step) * self._seq_len,
             "elapsed_seconds": ended - self._clock_start,
             "peak_memory_bytes": peak_memory(self._devices),
             "tokens_per_second": speed,

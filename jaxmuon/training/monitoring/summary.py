@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from jaxmuon.data import Tokenizer, describe_ending
+from jaxmuon.data import BatchSizes, Tokenizer, describe_ending
 from jaxmuon.training.cluster.layout import Layout
 from jaxmuon.training.cluster.logger import log
 from jaxmuon.training.config.changes import Changes
@@ -44,8 +44,11 @@ def log_data(sources: Iterable[str], notes: Iterable[str], tokenizer: Tokenizer 
         log.info(f"Tokens   {tokenizer.size:,} kinds, {ending}")
 
 
-def log_budget(steps: int, step_tokens: int, warmup_steps: int) -> None:
-    log.info(f"Budget   {steps:,} steps of {step_tokens:,} tokens, {steps * step_tokens:,} in all")
+def log_budget(steps: int, sizes: BatchSizes, seq_len: int, warmup_steps: int) -> None:
+    log.info(f"Budget   {steps:,} steps of {sizes.full * seq_len:,} tokens, {sizes.samples(steps) * seq_len:,} in all")
+    if sizes.ramp:
+        stages = ", ".join(f"{count:,} steps of {size:,}" for size, count in sizes.ramp)
+        log.info(f"Ramp     {stages}, and then {sizes.full:,} samples a step")
     if warmup_steps > steps:
         log_notes([f"optimizer.warmup_steps is {warmup_steps}, so the rate never reaches its peak."])
 

@@ -26,7 +26,7 @@ def bytes_per_device(train_step: TrainStep, held: Any = None) -> dict[str, int]:
     ]
     sizes = {
         "weights": _shard_bytes((state.params, state.model_state)),
-        "optimizer_state": _shard_bytes(state.optimizer),
+        "optimizer_state": _shard_bytes((state.optimizer, state.average)),
         "compute_weights": sum(held.stacks[stack] for stack in copied),
         "gradients": held.gradients,
         "activations": held.activations,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +11,15 @@ from jaxtyping import Array, Float
 
 from jaxmuon.training.config.settings import OptimizerConfig
 from jaxmuon.training.state import Stacks
+from jaxmuon.training.step.by_layer import ByLayer
 from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.optimizer import held_weights
 from jaxmuon.training.step.per_weight import rule_names
 from pipeline.checkpoint.parts import members_of
 
-BY_LAYER = {"grad_norm/by_layer": "grad_norm", "weight_norm/by_layer": "weight_norm"}
-"""The metrics that are vectors, in the order of `Norms.layers`, and the name that each layer's entry is shown under."""
-
 
 class Norms:
-    """A tied weight belongs to the first layer that uses it.
-
-    Attributes:
-        layers: The names of those that have weights of their own, in order.
-    """
+    """A tied weight belongs to the first layer that uses it."""
 
     def __init__(self, settings: OptimizerConfig, model: PipelinedModel) -> None:
         held = held_weights(settings, model)
@@ -33,12 +28,12 @@ class Norms:
         moving = {path: rule for path, rule in rules.items() if path not in held}
         self._by_layer = _Groups(model, owners)
         self._by_rule = _Groups(model, moving)
-        self.layers = self._by_layer.names
 
-    def measure(self, params: Stacks, grads: Stacks, updates: Stacks) -> dict[str, Float[Array, "..."]]:
-        metrics = {
-            "grad_norm/by_layer": jnp.sqrt(self._by_layer.sums_of_squares(grads)),
-            "weight_norm/by_layer": jnp.sqrt(self._by_layer.sums_of_squares(params)),
+    def measure(self, params: Stacks, grads: Stacks, updates: Stacks) -> dict[str, Any]:
+        layers = tuple(self._by_layer.names)
+        metrics: dict[str, Any] = {
+            "grad_norm/by_layer": ByLayer(jnp.sqrt(self._by_layer.sums_of_squares(grads)), layers),
+            "weight_norm/by_layer": ByLayer(jnp.sqrt(self._by_layer.sums_of_squares(params)), layers),
         }
         rules = self._by_rule.names
         if rules:  # Every weight may be at a ratio of 0.

@@ -3,13 +3,13 @@
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 import jaxmuon
 from jaxmuon.models.ops import Architecture, Kernels
@@ -17,6 +17,7 @@ from jaxmuon.optim import leaves_by_path, map_with_path, matrix_shapes
 from jaxmuon.training.config.ops import MUON_OP
 from jaxmuon.training.config.settings import OptimizerConfig
 from jaxmuon.training.config.specs import Schedule, StepSpec
+from jaxmuon.training.state import Stacks
 from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.per_weight import lr_ratios, trained_mask, update_rules, weight_decays
 from jaxmuon.training.step.schedules import PeakLearningRates, build_schedule
@@ -25,27 +26,51 @@ MUON_KERNELS: dict[Architecture | None, str] = {"hopper": "Mosaic symmetric prod
 _PASSED_ON = {"cautious_decay", "nesterov", "scaling", "scale", "normuon_beta", "adam_b1", "adam_b2", "adam_eps"}
 
 
+class Rates(NamedTuple):
+    """An argument of the compiled step, so that one program serves a whole sweep of rates or of `lr_ratio`.
+
+    The `ratios` of all stacks' slots lie end to end, since each array of an argument takes a copy to each device.
+    """
+
+    peaks: PeakLearningRates
+    ratios: Float[Array | np.ndarray, " slots"]
+
+    @classmethod
+    def of(cls, settings: OptimizerConfig, model: PipelinedModel) -> Self:
+        ratios = model.pipe.stack_options(lr_ratios(settings, model))
+        by_slot = [np.ravel(ratios[stack] * ~frozen) for stack, frozen in frozen_slots(settings, model).items()]
+        return cls(PeakLearningRates.of(settings), np.concatenate(by_slot, dtype=np.float32))
+
+    def by_stack(self, frozen: Mapping[str, Any]) -> dict[str, Any]:
+        """Shaped like the `frozen_slots`."""
+        ends = np.cumsum([slots.size for slots in frozen.values()])
+        return {
+            stack: self.ratios[end - slots.size : end].reshape(slots.shape)
+            for (stack, slots), end in zip(frozen.items(), ends, strict=True)
+        }
+
+
 def build_optimizer(
     spec: StepSpec,
     model: PipelinedModel,
     moments_since: Mapping[str, int],
     kernel: bool = False,
-    peaks: PeakLearningRates | None = None,
+    rates: Rates | None = None,
 ) -> optax.GradientTransformation:
-    """The `peaks` may be traced, and are by default those of the settings."""
+    """The `rates` may be traced, and are by default those of the settings."""
     settings = spec.optimizer
     by_stack = model.pipe.stack_options
     frozen = frozen_slots(settings, model)
-    ratios = by_stack(lr_ratios(settings, model))
+    rates = rates or Rates.of(settings, model)
     rules = _stack_rules(settings, model)
     starts = by_stack(map_with_path(lambda path, _: moments_since.get(path, 0), model.abstract_params))
     tx = jaxmuon.muon(
-        lr_ratio={stack: ratio * ~frozen[stack] for stack, ratio in ratios.items()},
+        lr_ratio=rates.by_stack(frozen),
         rules={stack: jaxmuon.Frozen() if frozen[stack].all() else rule for stack, rule in rules.items()},
         weight_decay=_scheduled_decays(settings, spec.schedule, by_stack(weight_decays(settings, model))),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
         shardings=model.pipe.shardings,
-        **_common_options(spec, peaks or PeakLearningRates.of(settings), kernel),
+        **_common_options(spec, rates.peaks, kernel),
     )
     clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
     return optax.named_chain(("clip", clip), ("muon", tx))
@@ -137,3 +162,9 @@ def _stack_rules(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, 
         return model.pipe.stack_options(rules)
     except ValueError as error:
         raise ValueError(f"optimizer.rules and optimizer.hyperball must treat like layers alike. {error}") from None
+
+
+def moving_average(average: Stacks, params: Stacks, decay: float, updates: Array) -> Stacks:
+    """Exponential, and debiased as Adam's moments are, so that the weights before the first update have no part."""
+    share = (1 - decay) / -jnp.expm1(updates * math.log(decay))
+    return {stack: before + share * (params[stack] - before) for stack, before in average.items()}

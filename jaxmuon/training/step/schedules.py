@@ -14,7 +14,7 @@ Rate = Float[ArrayLike, ""]
 
 
 class PeakLearningRates(NamedTuple):
-    """An argument of the compiled step, so that one program serves a whole sweep of rates."""
+    """Those at the end of the warm-up."""
 
     muon: Rate
     adam: Rate

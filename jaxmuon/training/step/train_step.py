@@ -35,16 +35,23 @@ from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.config.specs import StepSpec
 from jaxmuon.training.state import Stacks, StateSpec, TrainState, update_count
 from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices, own_rows
+from jaxmuon.training.step.by_layer import ByLayer, sown_by_layer
 from jaxmuon.training.step.compiler import Options, exchange_options, step_options
 from jaxmuon.training.step.model import PipelinedModel
 from jaxmuon.training.step.norms import Norms
-from jaxmuon.training.step.optimizer import build_optimizer, frozen_slots, held_weights, uses_muon_kernel
+from jaxmuon.training.step.optimizer import (
+    Rates,
+    build_optimizer,
+    frozen_slots,
+    held_weights,
+    moving_average,
+    uses_muon_kernel,
+)
 from jaxmuon.training.step.qk_clip import QkClip, largest_logit
-from jaxmuon.training.step.schedules import PeakLearningRates, build_schedule
+from jaxmuon.training.step.schedules import build_schedule
 from pipeline.checkpoint.parts import with_shardings
 
-Metrics = dict[str, Shaped[Array, "..."]]
-"""Scalars, but for those in `norms.BY_LAYER`."""
+Metrics = dict[str, Shaped[Array, ""] | ByLayer]
 
 _STEP_METRICS = {"loss", "grad_norm", "learning_rate", "skipped"}
 _RUN_METRICS = {"step", "eval_loss", "eval_tokens", "initial_eval_loss", "tokens_per_second", "mfu"}
@@ -59,13 +66,13 @@ class DryRun(NamedTuple):
 
 
 class CompiledStep(NamedTuple):
-    """A program that serves any learning rate, and this run's rates."""
+    """A program that serves any rates, and this run's."""
 
     program: jax.stages.Compiled
-    peaks: PeakLearningRates
+    rates: Rates
 
     def __call__(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
-        return self.program(state, batch, self.peaks)
+        return self.program(state, batch, self.rates)
 
 
 def available_kernels(setting: str | Mapping[str, str], architecture: Architecture) -> Kernels:
@@ -121,8 +128,8 @@ class TrainStep:
         self.compute_dtypes = {
             place.stack: dtype_of(self.model.variables[path], spec.compute_dtype) for path, place in places.items()
         }
-        self.peaks = PeakLearningRates.of(spec.optimizer)
-        self._tx = self._optimizer(self.peaks)
+        self.rates = Rates.of(spec.optimizer, self.model)
+        self._tx = self._optimizer(self.rates)
         limit = spec.optimizer.qk_clip
         self._qk_clip = (
             QkClip(limit, self.model.layers, places, held_weights(spec.optimizer, self.model)) if limit else None
@@ -146,7 +153,7 @@ class TrainStep:
 
     def step(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
         """Consumes the state. The first call compiles, without those `compiler_options` that only save time."""
-        return self._jitted_step(state, batch, self.peaks)
+        return self._jitted_step(state, batch, self.rates)
 
     @property
     def compiler_options(self) -> Options:
@@ -164,13 +171,13 @@ class TrainStep:
         return self.init.lower().compile(options)
 
     def trace_step(self) -> jax.stages.Traced:
-        return self._jitted_step.trace(self.abstract_state, self.abstract_batch, self.peaks)
+        return self._jitted_step.trace(self.abstract_state, self.abstract_batch, self.rates)
 
     def lower_step(self) -> jax.stages.Lowered:
         return self.trace_step().lower()
 
     def compile_step(self, options: Options | None = None) -> CompiledStep:
-        return CompiledStep(self.lower_step().compile(self.compiler_options | (options or {})), self.peaks)
+        return CompiledStep(self.lower_step().compile(self.compiler_options | (options or {})), self.rates)
 
     @functools.cached_property
     def norms(self) -> Norms:
@@ -193,6 +200,15 @@ class TrainStep:
         if kernels == self.kernels:
             return self
         return TrainStep(self.spec, self.layout, self.mesh, 0, self.moments_since, kernels, self._devices_per_host)
+
+    def with_batch_size(self, size: int) -> "TrainStep":
+        """For a smaller batch. It has the fewest microbatches that are no larger, and the same state."""
+        layout = self.layout
+        rows = size // layout.data
+        most_rows = self.spec.batch.size // (layout.data * layout.microbatches)
+        count = next(count for count in range(1, rows + 1) if rows % count == 0 and rows // count <= most_rows)
+        arguments = self.mesh, 0, self.moments_since, self.kernels, self._devices_per_host
+        return TrainStep(self.spec.with_batch_size(size), layout._replace(microbatches=count), *arguments)
 
     @functools.cached_property
     def profile(self) -> Any:
@@ -230,6 +246,13 @@ class TrainStep:
         """From this process's rows to the whole batch, on the devices."""
         return on_devices(rows, self.mesh)
 
+    def filled_up(self, batch: WeightedBatch) -> WeightedBatch:
+        """Each device repeats its rows of a smaller batch, so that the one program can score it."""
+        each = self.spec.batch.size // self.layout.data
+        by_device = np.arange(len(batch.rows.tokens)).reshape(len(self.own_rows()) // each, -1)
+        repeated = by_device[:, np.arange(each) % by_device.shape[1]].ravel()
+        return batch._replace(rows=jax.tree.map(lambda x: x[repeated], batch.rows))
+
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
         """The sum of each batch's next-token loss times its share."""
         total = 0.0
@@ -248,37 +271,40 @@ class TrainStep:
     def _key(self) -> Key[Array, ""]:
         return jax.random.key(self.spec.seed)
 
-    def _optimizer(self, peaks: PeakLearningRates) -> Any:
+    def _optimizer(self, rates: Rates) -> Any:
         has_kernel = uses_muon_kernel(self.kernels)
-        return build_optimizer(self.spec, self.model, self.moments_since, has_kernel, peaks)
+        return build_optimizer(self.spec, self.model, self.moments_since, has_kernel, rates)
 
     def _init(self) -> TrainState:
         return self._start(*self.model.init(self._key()))
 
     def _start(self, params: Stacks, model_state: Stacks) -> TrainState:
-        return TrainState(params, model_state, self._tx.init(params))
+        return TrainState(params, model_state, self._tx.init(params), params if self.spec.optimizer.ema else None)
 
-    def _step(self, state: TrainState, batch: Samples | Batch, peaks: PeakLearningRates) -> tuple[TrainState, Metrics]:
+    def _step(self, state: TrainState, batch: Samples | Batch, rates: Rates) -> tuple[TrainState, Metrics]:
         with self.tracing():
             arguments = self.pipeline_arguments(state, batch)
             (loss, stats), grads = self.pipe.value_and_grad(**arguments, frozen=self.frozen_stacks)
         grads = {stack: self._without_frozen(stack, grad) for stack, grad in grads.items()}
-        updates, optimizer = self._optimizer(peaks).update(grads, state.optimizer, state.params)
+        updates, optimizer = self._optimizer(rates).update(grads, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         if self._qk_clip:
             params = self._qk_clip.clip(params, stats)
-        stepped = TrainState(params, self._after_step(state.model_state, stats), optimizer)
+        average = None
+        if state.average and self.spec.optimizer.ema:
+            average = moving_average(state.average, params, self.spec.optimizer.ema, update_count(optimizer))
+        stepped = TrainState(params, self._after_step(state.model_state, stats), optimizer, average)
 
         norm = jaxmuon.global_norm(grads)
         is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        rate = build_schedule(self.spec.optimizer, self.spec.schedule, peaks.muon)(update_count(state.optimizer))
+        rate = build_schedule(self.spec.optimizer, self.spec.schedule, rates.peaks.muon)(update_count(state.optimizer))
         metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
         metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
         metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": jnp.float32(rate), "skipped": ~is_finite}
         return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
 
     def _batch_metrics(self, batch: Samples | Batch, stats: Mapping[str, PyTree]) -> Metrics:
-        metrics = {}
+        metrics: Metrics = {**sown_by_layer(stats, list(self.model.layers), self._microbatches)}
         if self.model.sows_logits:
             metrics["max_attention_logit"] = largest_logit(stats)
         if self.spec.batch.is_chat:
@@ -292,7 +318,7 @@ class TrainStep:
         frozen = self._frozen[stack]
         return jnp.where(frozen.reshape(frozen.shape + (1,) * (grad.ndim - frozen.ndim)), 0, grad)
 
-    def _model_metrics(self, loss: Float[Array, ""], stats: Mapping[str, PyTree]) -> Metrics:
+    def _model_metrics(self, loss: Float[Array, ""], stats: Mapping[str, PyTree]) -> dict[str, Any]:
         with model_code():
             metrics = self.spec.model.metrics(stats, self._microbatches)
         taken = metrics.keys() & (_STEP_METRICS | _RUN_METRICS)

@@ -10,6 +10,7 @@ from corpora import all_samples, corpus_of, split_samples
 from jaxmuon.data.sampling.batches import held_out_batches, shuffled_batches
 from jaxmuon.data.sampling.order import Cursor
 from jaxmuon.data.sampling.packed import best_fit
+from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.data.text.pairs import open_pair
 
 
@@ -42,7 +43,7 @@ def test_a_document_may_be_several_of_megatrons_sequences(corpus, tmp_path):
     index = path.read_bytes()
     header, sequences = index[:26] + struct.pack("<Q", 3), index[34 : 34 + 4 * 12]
     path.write_bytes(header + sequences + struct.pack("<3q", 0, 3, 4))
-    catalog, expected = open_pair(path, tmp_path).record.catalog, corpus([9, 5]).catalog
+    catalog, expected = open_pair(path, tmp_path).record.read_catalog(), corpus([9, 5]).catalog
     assert (catalog.lengths.tolist(), catalog.hashes.tolist()) == ([9, 5], expected.hashes.tolist())
 
 
@@ -50,7 +51,7 @@ def test_a_document_may_be_several_of_megatrons_sequences(corpus, tmp_path):
 def test_scoring_counts_every_target_once_and_alike(corpus, has_documents):
     source = all_samples(corpus([7, 2, 30], [4]), 5, has_documents)
     weights = collections.Counter()
-    for rows, share, targets in held_out_batches([source], size=4, most=None):
+    for rows, share, targets in held_out_batches(source, size=4):
         assert targets == np.count_nonzero(rows.weights)
         for target, weight in zip(rows.targets.flat, (share * rows.weights / rows.weights.sum()).flat, strict=True):
             weights[int(target)] += weight
@@ -74,7 +75,7 @@ def read_in_phases(corpus, phases):
         source, _ = split_samples(corpus, seq_len, 0)
         if not cursors or (cursors[-1].split.seq_len, cursors[-1].seed) != (seq_len, seed):
             cursors.append(Cursor(source.split, seed, 0))
-        batches = shuffled_batches([source], 1, seed, cursors=[cursors])
+        batches = shuffled_batches([source], BatchSizes(1), seed, cursors=[cursors])
         targets.append([target for n in range(count) for target in batches[n][0, 1:].tolist()])
         cursors[-1] = cursors[-1]._replace(drawn=cursors[-1].drawn + count)
     return targets

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxmuon.data.text.megatron import TokenFile, write_pair
+from jaxmuon.data.text.megatron import TokenFile
+from jaxmuon.data.text.pair_writer import write_pair
 
 
 @pytest.fixture

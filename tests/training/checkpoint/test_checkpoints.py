@@ -9,7 +9,8 @@ import pytest
 from runs import DATA, assert_same_course, read_metrics
 
 from jaxmuon.cli import main
-from jaxmuon.data.text.megatron import TokenFile, write_pair
+from jaxmuon.data.text.megatron import TokenFile
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.training.checkpoint.checksums import checksums
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.config.files import stored_config

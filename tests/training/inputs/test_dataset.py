@@ -65,7 +65,7 @@ def digest(arrays):
 
 
 def batches_digest(data, steps=range(40)):
-    batches = data.batches(slice(None))
+    batches = data.batches(lambda _: slice(None))
     return digest([batches[step] for step in steps])
 
 

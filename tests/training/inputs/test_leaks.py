@@ -47,7 +47,7 @@ def inputs(data, sources):
 
 
 def drawn(phase):
-    batches = phase.data.batches(slice(None))
+    batches = phase.data.batches(lambda _: slice(None))
     return numbers_in(phase.data, [row[:-1] for step in range(phase.config.steps) for row in batches[step]])
 
 
@@ -151,8 +151,8 @@ def test_a_source_with_a_file_more_or_less_keeps_its_place_and_its_held_out_part
     assert set(inputs(parent.data, parent.data.held_out)).isdisjoint(inputs(branch.data, branch.data.training))
     assert drawn(branch)
     assert set(drawn(branch)).isdisjoint(drawn(parent))
-    resumed = branch.resumed().batches(slice(None))
-    assert (resumed[5] == branch.data.batches(slice(None))[5]).all()
+    resumed = branch.resumed().batches(lambda _: slice(None))
+    assert (resumed[5] == branch.data.batches(lambda _: slice(None))[5]).all()
 
 
 def test_sources_that_are_joined_keep_their_places():

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from steps import abstract_model_of, step_of
 
+from jaxmuon.data import BatchSizes
 from jaxmuon.training import running
 from jaxmuon.training.cluster import hardware
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.monitoring import speed
 from jaxmuon.training.monitoring.trackers import CallbackTracker
-from jaxmuon.training.step.norms import BY_LAYER
 
 
 def flops(*config):
@@ -32,8 +32,7 @@ def test_a_step_is_started_before_the_last_one_is_read(blocked, monkeypatch, no_
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(speed, "peak_memory", lambda devices: 5)
     train_step, clock.now = step_of(config), 0
-    speedometer = speed.Speedometer(train_step.mesh, 16 * 64, flops("glm5-tiny"), 7, elapsed_seconds=100)
-    by_layer = dict.fromkeys(BY_LAYER, np.ones(len(train_step.norms.layers)))
+    speedometer = speed.Speedometer(train_step.mesh, BatchSizes(16), 64, flops("glm5-tiny"), 7, elapsed_seconds=100)
 
     class NotSkipped(types.SimpleNamespace):
         def __array__(self, *_, **__):
@@ -43,9 +42,9 @@ def test_a_step_is_started_before_the_last_one_is_read(blocked, monkeypatch, no_
     def program(state, tokens):
         events.append(f"start {state + 1}")
         clock.now += blocked
-        return state + 1, {"skipped": NotSkipped(ready=2 * (state + 1))} | by_layer
+        return state + 1, {"skipped": NotSkipped(ready=2 * (state + 1))}
 
-    steps = running.RunningSteps(program, CallbackTracker(events.append), speedometer, train_step.norms.layers, {})
+    steps = running.RunningSteps(program, CallbackTracker(events.append), speedometer, {})
     for step in (1, 2, 3):
         steps.start(step, step - 1, None)
     steps.finish()

@@ -11,7 +11,7 @@ from flax import nnx
 from runs import DATA, assert_same_course, train
 from steps import step_of
 
-from jaxmuon.data.text.megatron import write_pair
+from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.models import Batch, load_pretrained
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.models.ops.attention.causal import Documents

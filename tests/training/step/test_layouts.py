@@ -18,6 +18,7 @@ from runs import DATA, read_metrics, saved_weights
 from steps import step_of
 
 from jaxmuon.data.sampling.batches import shuffled_batches
+from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.models.family import abstract_model
 from jaxmuon.optim.base.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
@@ -43,7 +44,9 @@ LAYOUTS = [
 @functools.cache
 def batches():
     with tempfile.TemporaryDirectory() as cache:
-        shuffled = shuffled_batches(dataset(load_config("glm5-tiny", SHORT), RunFolder(cache)).training, size=8, seed=0)
+        shuffled = shuffled_batches(
+            dataset(load_config("glm5-tiny", SHORT), RunFolder(cache)).training, BatchSizes(8), seed=0
+        )
         return [shuffled[step] for step in range(5)]
 
 

@@ -161,6 +161,7 @@ class MixtureOfExperts(nnx.Module):
     """The gated sum of the experts that `router` chooses, plus any shared experts, which every token passes."""
 
     def __init__(self, *, hidden: int, width: int, shared: int, router: Router, make: WeightFactory) -> None:
+        self.axes = make.axes
         self.router = router
         self.experts = Experts(router.experts, router.chosen, hidden, width, make)
         self.shared_experts = GatedMlp(hidden, width * shared, make) if shared else None

@@ -55,7 +55,7 @@ def times(tiles: Sequence[Rounded], weights: Sequence[InLayer], counts: Counts, 
         def add_terms() -> Halves:
             total = _zeros()
             for term, (rows, stack, scales) in enumerate(operands):
-                left = _Operand(*rows, lambda step: (tile, step))
+                left = _Operand(*rows, place=lambda step: (tile, step))
                 right = _Operand(stack.at[layers[term], expert], scales.at[expert], lambda step: (column, step))
                 total = _add_product(total, left, right, depth // BLOCK)
             return total
@@ -85,8 +85,8 @@ def add_outer(total: Stack, layer: LayerIndex, left: Rounded, right: Rounded, co
 
         @pl.when(count > 0)
         def add() -> None:
-            left = _Operand(*lefts, lambda step: ((first + step) * rows + row, 0))
-            right = _Operand(*rights, lambda step: ((first + step) * columns + column, 0))
+            left = _Operand(*lefts, place=lambda step: ((first + step) * rows + row, 0))
+            right = _Operand(*rights, place=lambda step: ((first + step) * columns + column, 0))
             out = sums.at[layer[0], expert, pl.ds(row * BLOCK, BLOCK), pl.ds(column * BLOCK, BLOCK)]
             _store(_add_product(_zeros(), left, right, count), out, add=True)
 
