@@ -69,3 +69,9 @@ def no_compiling():
     jax.monitoring.register_event_duration_secs_listener(refuse)
     yield
     jax.monitoring.unregister_event_duration_listener(refuse)
+
+
+@pytest.fixture(autouse=True)
+def no_real_buckets(monkeypatch):
+    """Their clients would look for credentials on the network. `emulators.py` has buckets for child processes."""
+    monkeypatch.setattr("jaxmuon.io.paths._open_bucket", lambda *_: pytest.fail("This would reach a real bucket."))

@@ -38,7 +38,10 @@ SMALL = "mesh.stage=2 model.num_hidden_layers=1 model.first_k_dense_replace=0 da
         ("model.model_type=gpt2", "model.model_type is 'gpt2', but only "),
         ("data.path=absent.txt", "data.path: absent.txt does not exist."),
         (f"data.path={ROOT / '.gitignore'}", "or set data.seq_len to"),
-        ("data.path=s3://bucket/a.txt", "is the URL s3://bucket/a.txt, but must be a path. Mount the bucket"),
+        ("data.path=hf://a/b.txt", "hf://a/b.txt is a URL, but only those of gs:// and s3:// are read"),
+        ("mesh.context=5", "does not divide among mesh.context = 5 devices. Set it to"),
+        ("batch.ramp={size: 99, tokens: 1e4}", "batch.ramp.size is 99, but must be below batch.size"),
+        ("trackers=[comet]", "'tensorboard', 'wandb' or 'mlflow'"),
         ("batch.size=5", "Set batch.size to 6."),
         ("mesh.stage=5", "Set mesh.stage to 4"),
         ("model.n_group=3", "model.n_routed_experts is 8, which does not divide into n_group = 3"),
@@ -63,18 +66,18 @@ def test_a_file_that_the_user_wrote_is_not_overwritten(tmp_path, name):
 @pytest.mark.parametrize(
     "command",
     [
-        "train glm5-tiny output_dir=gs://bucket/run",
+        "train glm5-tiny output_dir=az://bucket/run",
         "train glm5-tiny output_dir=file:///run",
-        f"prepare {ROOT / 'README.md'} --tokenizer bytes --out gs://bucket/corpus",
-        "export run s3://bucket/model",
-        "export gs://bucket/run model",
-        "plot run --out gs://bucket/runs.png",
-        "plot gs://bucket/run --out runs.png",
+        f"prepare {ROOT / 'README.md'} --tokenizer bytes --out az://bucket/corpus",
+        "export run az://bucket/model",
+        "export az://bucket/run model",
+        "plot run --out az://bucket/runs.png",
+        "plot az://bucket/run --out runs.png",
     ],
 )
-def test_a_url_is_refused(tmp_path, monkeypatch, command, no_compiling):
+def test_a_url_of_another_kind_is_refused(tmp_path, monkeypatch, command, no_compiling):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match=r"is the URL \w+://.*, but must be a path.*[Mm]ount"):
+    with pytest.raises(SystemExit, match=r"://.* is a URL, but only those of"):
         main(command.split())
     assert list(tmp_path.iterdir()) == []
 

@@ -36,17 +36,17 @@ def every_expert(x, experts, gates, weights):
     return jnp.einsum("tk,tke,etd->td", gates, jax.nn.one_hot(experts, EXPERTS), outputs)
 
 
-def on_one_device(x, experts, gates, weights, axes=UNSHARDED):
-    mixed, _ = mix_experts(x, experts, gates, ExpertWeights(*map(as_matrices, weights)), axes)
+def on_one_device(x, experts, gates, weights, axes=UNSHARDED, in_float8=False):
+    mixed, _ = mix_experts(x, experts, gates, ExpertWeights(*map(as_matrices, weights)), axes, in_float8)
     return mixed
 
 
 @functools.cache
-def on_hosts_of(size):
+def on_hosts_of(size, in_float8=False):
     """Eight devices. With a host for each, a copy for each of the two experts is the lesser traffic."""
     names = ("expert", "tensor")
     mesh = jax.make_mesh((4, 2), names, (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
-    mix = functools.partial(on_one_device, axes=MeshAxes(experts=names, experts_per_host=size))
+    mix = functools.partial(on_one_device, axes=MeshAxes(experts=names, experts_per_host=size), in_float8=in_float8)
     return jax.shard_map(mix, mesh=mesh, in_specs=P(names), out_specs=P(names))
 
 
@@ -65,6 +65,23 @@ def test_no_token_is_dropped(host, architecture, routing, monkeypatch):
     with use_kernels(Kernels(architecture)):
         got, expected = (jax.device_get(output_and_gradients(fn, ROUTINGS[routing])) for fn in (mix, every_expert))
     chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=2e-3)
+
+
+def test_in_float8_tokens_travel_as_bytes_and_further_rounds_give_the_result_of_one_device(monkeypatch):
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
+    routing, sharded = ROUTINGS["one sender is skewed"], on_hosts_of(4, in_float8=True)
+    with use_kernels(Kernels("tpu")):
+        got, expected = (
+            output_and_gradients(fn, routing) for fn in (sharded, functools.partial(on_one_device, in_float8=True))
+        )
+        program = output_and_gradients.lower(sharded, routing).compile().as_text()
+    exact = output_and_gradients(every_expert, routing)
+    for ours, alone, unrounded in zip(
+        *(jax.device_get(jax.tree.leaves(x)) for x in (got, expected, exact)), strict=True
+    ):
+        assert np.linalg.norm(ours - alone) < 1e-3 * np.linalg.norm(alone)
+        assert 0.01 < np.linalg.norm(ours - unrounded) / np.linalg.norm(unrounded) < 0.15
+    assert f"u8[{TOKENS // 4},{HIDDEN}]" in program
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_a_folder_that_was_there_survives_a_refusal(tmp_path):
 def test_a_run_that_was_given_a_url_still_opens(finished, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     stray = shutil.copytree(finished, tmp_path / "gs:" / "bucket" / "run")
-    config = load_config(stray / "config.yaml", ["output_dir=gs://bucket/run"])
+    config = load_config(stray / "config.yaml", ["output_dir=elsewhere"])
     save_config(config, stray / "config.yaml")
     with pytest.raises(SystemExit, match=r"before is in \./gs:/bucket/run"):
         main(["train", str(stray / "config.yaml")])

@@ -40,7 +40,8 @@ class Layer(nnx.Module):
         Layer.seen.add(isinstance(value, pipeline.InStack))
         if not isinstance(value, pipeline.InStack):
             return self.gain * jnp.tanh(x @ value)
-        y, value.sink = multiply_in_stack(x, value.stack, value.slot, value.sink)
+        stack = value.stack if value.prepared is None else -value.prepared
+        y, value.sink = multiply_in_stack(x, stack, value.slot, value.sink)
         return self.gain * jnp.tanh(y)
 
 
@@ -71,6 +72,16 @@ def test_the_gradients_are_the_sequential_models(stages, options, as_on_an_accel
     frozen = pipe.places["layers/1/matrix"].stack
     _, rest = pipe.value_and_grad(pipe.params(), X, None, frozen=[frozen])
     chex.assert_trees_all_close(rest, grads | {frozen: jnp.zeros_like(grads[frozen])}, atol=1e-7)
+
+
+def test_a_stack_is_prepared_once_a_step():
+    prepare = {f"layers/{n}/matrix": lambda stack: -jnp.arcsinh(jnp.sinh(stack)) for n in range(4)}
+    pipe = in_place(model(), make_mesh(stage=2), prepare=prepare)
+    (loss, _), grads = pipe.value_and_grad(pipe.params(), X, None)
+    assert_matches(pipe, loss, grads, sequential(model(), mean_square, X, None))
+    program = str(jax.make_jaxpr(lambda params: pipe.value_and_grad(params, X, None))(pipe.params()))
+    assert program.count("asinh") == 2  # The stack and the tied one.
+    assert program.rindex("asinh") < program.index("scan[")
 
 
 def test_no_stack_is_saved_or_counted_as_working_memory():

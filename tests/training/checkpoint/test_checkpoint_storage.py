@@ -191,12 +191,8 @@ def test_a_save_may_take_hours(tmp_path, monkeypatch):
     assert saved_steps(tmp_path / "checkpoints").keys() == {1}
 
 
-def mount_as_flat_bucket(folder, patch):
+def mount_as_flat_bucket(patch):
     """As gcsfuse by default, which refuses to rename a folder."""
-    device = folder.stat().st_dev
-    mounts = folder / f"mountinfo{os.getpid()}"
-    mounts.write_text(f"9 1 {os.major(device)}:{os.minor(device)} / /mnt/a rw shared:5 - fuse.gcsfuse a rw\n")
-    patch.setattr(storage, "_MOUNTS", mounts)
 
     def refusing(rename, source, *rest, **options):
         if os.path.isdir(source):
@@ -208,7 +204,7 @@ def mount_as_flat_bucket(folder, patch):
 
 
 def test_a_mounted_bucket_needs_no_rename_and_shows_only_whole_checkpoints(tmp_path, monkeypatch):
-    mount_as_flat_bucket(tmp_path, monkeypatch)
+    mount_as_flat_bucket(monkeypatch)
     folder = tmp_path / "checkpoints"
     save_steps(tmp_path, 1)
     shutil.copytree(folder / "1", folder / "2", ignore=shutil.ignore_patterns("commit_success.txt"))
@@ -220,14 +216,14 @@ def test_a_mounted_bucket_needs_no_rename_and_shows_only_whole_checkpoints(tmp_p
 
 
 def test_a_folder_that_no_run_marked_is_never_removed(run, tmp_path, monkeypatch):
-    mount_as_flat_bucket(tmp_path, monkeypatch)
+    mount_as_flat_bucket(monkeypatch)
     shutil.copytree(run / "checkpoints" / "1", tmp_path / "1", ignore=shutil.ignore_patterns("commit_success.txt"))
     storage.remove_unfinished(tmp_path)
     assert saved_steps(tmp_path).keys() == {1}
 
 
 def test_a_save_in_place_does_not_count_until_it_is_committed(tmp_path, monkeypatch):
-    mount_as_flat_bucket(tmp_path, monkeypatch)
+    mount_as_flat_bucket(monkeypatch)
     seen, open_store = [], ts.open
 
     def looking(*arguments, **options):

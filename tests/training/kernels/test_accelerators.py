@@ -162,6 +162,31 @@ def test_the_full_size_recipe_holds_its_counts():
 
 @pytest.mark.gpu_compiler
 @gpu_compiler
+def test_float8_and_shared_sequences_compile_within_their_counts(tmp_path):
+    layout = "dtype=float8 mesh.context=2 mesh.expert=2 optimizer.name=adamw".split()
+    command = [
+        *COMMAND,
+        "plan",
+        "glm5-slice",
+        SMALL["glm5-slice"],
+        *layout,
+        "--target=h100",
+        "--hlo",
+        tmp_path / "step",
+    ]
+    subprocess.check_output(command)
+    found = roofline.launches((tmp_path / "step").read_text())
+    in_float8 = {
+        x.kind
+        for x in found
+        if x.flops and x.op.operands and any(y.results[0].dtype.startswith("f8") for y in x.op.operands)
+    }
+    assert in_float8 == {"kernel", "cuBLAS"}
+    assert "u8" in {x.op.results[0].dtype for x in found if x.kind == "ragged-all-to-all"}
+
+
+@pytest.mark.gpu_compiler
+@gpu_compiler
 def test_qk_clip_takes_its_logits_from_cudnn(tmp_path):
     overrides = SMALL["llama-1b"], "optimizer.qk_clip=100", "optimizer.name=adamw", "mesh.tensor=2"
     command = [*COMMAND, "plan", "llama-1b", *overrides, "--target", "h100", "--hlo", tmp_path / "step.txt"]

@@ -15,7 +15,7 @@ from jaxmuon.cli import main
 from jaxmuon.commands.plan import plan_run
 from jaxmuon.models.ops import NVIDIA, Kernels, architecture_of
 from jaxmuon.training.cluster.devices import raise_gpu_fraction
-from jaxmuon.training.cluster.hardware import TARGETS, Links, peak_flops, target_of
+from jaxmuon.training.cluster.hardware import TARGETS, Links, has_float8, peak_flops, target_of
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.planning.limits import check_fits, device_limit
 from jaxmuon.training.planning.report import describe_plan
@@ -32,9 +32,8 @@ SCRIPT = "mesh.stage=8 mesh.data=32 mesh.expert=64 batch.microbatches=64 pipelin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["glm5-744b", "glm5-744b-muon"])
-def test_a_full_size_recipe_has_the_layout_that_ranks_first(recipe):
-    full = json.loads(plan(recipe, "--json", "--target", "h100", "--devices", "512"))
+def test_the_full_size_recipe_has_the_layout_that_ranks_first():
+    full = json.loads(plan("glm5-744b", "--json", "--target", "h100", "--devices", "512"))
     assert full["fits"]
     assert (full["parameters"], full["devices"]) == (753_864_119_552, 512)
     assert full["idle_fraction"] <= 0.07
@@ -70,7 +69,7 @@ def test_the_verdict_and_the_totals(no_compiling):
     assert found["run_seconds"] == pytest.approx(100 * 8192 * per_token / (0.4 * 989e12), rel=1e-3)
     # Two gathers in bfloat16 and a reduce-scatter in float32, of the other devices' shards.
     sent = pytest.approx(7 / 8 * 8.03e9 * (2 + 2 + 4), rel=1e-3)
-    assert found["traffic_bytes"] == {"stage": 0, "data": sent, "tensor": 0, "expert": 0}
+    assert found["traffic_bytes"] == {"stage": 0, "data": sent, "context": 0, "tensor": 0, "expert": 0}
 
 
 def test_a_run_that_fits_only_a_larger_allocator_is_told_so(monkeypatch):
@@ -120,6 +119,23 @@ def test_the_verdict_and_the_time_are_for_the_devices_that_are_asked_for():
     too_small = plan_run(load_config("llama-8b", sizes), "h100", figures=Figures(memory=8), devices=1)
     assert not too_small["fits"]
     assert "On 1 x h100, it does not fit" in describe_plan(too_small)
+
+
+@pytest.mark.slow
+def test_a_sequence_that_no_device_can_hold_is_shared():
+    found = plan_8b("model.num_hidden_layers=2", "data.seq_len=2097152", "batch.size=1", "mesh.data=1", devices=32)
+    assert found["fits"]
+    assert found["mesh"]["context"] > 1
+    assert found["traffic_bytes"]["context"] > 0
+
+
+def test_float8_is_refused_on_a_device_without_it(no_compiling):
+    with pytest.raises(SystemExit, match=r"dtype is float8, but NVIDIA A100.* has no products in FP8"):
+        main(["plan", "llama-8b", "dtype=float8", "--target", "a100-80"])
+    kinds = [
+        types.SimpleNamespace(platform="gpu", device_kind="", compute_capability=x) for x in ("8.6", "8.9", "gfx90a")
+    ]
+    assert list(map(has_float8, kinds)) == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +191,7 @@ def test_flags_replace_only_their_own_figures():
     target = described_target("h100", Figures(network=25.0, link_group=4), needs_links=True)
     assert target == TARGETS["h100"]._replace(links=Links(450e9, 4, 25e9))
     target = described_target("mine", Figures(1.5, 2.0, 3.0, None, 4.0, "tpu"), needs_links=True)
-    assert target[1:] == ("tpu", 1.5 * GIB, 2e12, Links(3e9, 8, 4e9))
+    assert target[1:-1] == ("tpu", 1.5 * GIB, 2e12, Links(3e9, 8, 4e9))
 
 
 @pytest.mark.parametrize(

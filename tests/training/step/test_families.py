@@ -49,13 +49,13 @@ def test_every_axis_gives_the_loss_and_gradient_of_transformers(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["glm4_moe", "qwen3_moe"])  # test_layouts.py has latent attention.
-def test_every_axis_gives_the_course_of_one_device(case, tmp_path):
+def test_every_axis_gives_the_course_of_one_device(tmp_path):
+    """Under grouped attention and softmax routers. test_layouts.py has the other kinds."""
     write_pair(tmp_path / "tokens", [(np.random.default_rng(0).integers(64, size=400), True)], 64)
-    settings = {"model": {"pretrained": str(DATA / "families" / case)}, "data": {"path": str(tmp_path / "tokens")}}
+    settings = {"model": {"pretrained": str(DATA / "families/qwen3_moe")}, "data": {"path": str(tmp_path / "tokens")}}
     overrides = [f"{name}={json.dumps(section)}" for name, section in settings.items()] + ["steps=3", "data.held_out=0"]
     one = train(tmp_path / "one", *overrides, "mesh.stage=1", "batch.microbatches=1")
-    assert_same_course(train(tmp_path / "all", *overrides, *EVERY_AXIS.split()), one)
+    assert_same_course(train(tmp_path / "all", *overrides, *CONTEXT.split()), one)
 
 
 def test_packed_documents_with_uneven_weights_give_the_weighted_mean_of_each_alone():

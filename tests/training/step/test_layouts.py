@@ -31,13 +31,11 @@ pytestmark = pytest.mark.slow
 TEXT = DATA / "layouts.txt"
 SHORT = ["steps=5", "batch.size=8", "data.seq_len=48", f"data.path={TEXT}"]
 ONE_DEVICE = "mesh.stage=1 batch.microbatches=1"
-EVERY_AXIS = "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
-LAYOUTS = [
+EVERY_AXIS = "mesh.stage=2 mesh.context=2 mesh.tensor=2 mesh.expert=4 pipeline.chunks_per_stage=2"
+LAYOUTS = [  # test_accelerators.py has those of one stage.
     EVERY_AXIS,
-    "mesh.stage=1 mesh.data=2 mesh.context=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2",
     "mesh.stage=2 pipeline.chunks_per_stage=4 pipeline.schedule=gpipe pipeline.recompute=none",  # One is empty.
-    "mesh.stage=1 mesh.data=4 mesh.fsdp=true batch.microbatches=2",
-    "mesh.stage=2 mesh.context=4 mesh.expert=2 mesh.fsdp=true batch.microbatches=2",
+    "mesh.stage=2 mesh.data=2 mesh.context=2 mesh.expert=2 mesh.fsdp=true batch.microbatches=2",
 ]
 
 
@@ -127,7 +125,9 @@ def test_a_layout_trains_as_one_device(layout):
         "weight_norm/by_layer",
         "update_rms/muon",
         "update_rms/adamw",
-        "max_attention_logit",
+        "max_attention_logit/by_layer",
+        "max_expert_load/by_layer",
+        "activation_rms/by_layer",
     ):
         assert steps[0][name] == pytest.approx(five_steps(ONE_DEVICE)[0][0][name], rel=1e-4), name
     for path, weight in five_steps(ONE_DEVICE)[1].items():
@@ -135,8 +135,8 @@ def test_a_layout_trains_as_one_device(layout):
     assert_trains_as_one_device(steps, after)
 
 
-def test_bfloat16_follows_float32():
-    half, full = ([step["loss"] for step in five_steps(x)[0]] for x in (f"{EVERY_AXIS} dtype=bfloat16", ONE_DEVICE))
+def test_float8_and_the_bfloat16_around_it_follow_float32():
+    half, full = ([step["loss"] for step in five_steps(x)[0]] for x in (f"{EVERY_AXIS} dtype=float8", ONE_DEVICE))
     assert half == pytest.approx(full, rel=5e-3)
     assert half != pytest.approx(full, abs=1e-5)
 
