@@ -38,7 +38,7 @@ def run_stage(stage: str, prefix: Path) -> None:
     baseline = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
     (found,) = find_sources(config.data)
-    source = open_source(found, None, config, prefix.parent / "cache", None)
+    source = open_source(found, None, config.data, prefix.parent / "cache", None)
     if stage != STAGES[0]:
         (samples,) = Sampler(config.data).split([source], History())
     if stage == STAGES[2]:
@@ -51,7 +51,7 @@ def run_stage(stage: str, prefix: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--millions", type=float, nargs="+", default=[1, 3, 10])
+    parser.add_argument("--millions", type=float, nargs="+", default=[1, 4])
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.stage and arguments.stage[0] in STAGES:

@@ -33,7 +33,7 @@ def ragged_all_to_all(operand, output, starts, sizes, landings, expected_sizes, 
     arrived = rows[jnp.arange(devices)[:, None, None], starts + offsets]
     arrived = jnp.where((sizes == expected_sizes.reshape(sizes.shape))[..., None], arrived, jnp.nan)
     lands = ((offsets >= 0) & (offsets < sizes))[..., None]
-    return jnp.where(lands.any((0, 1)), jnp.where(lands, arrived, 0).sum((0, 1)), output)
+    return jnp.where(lands.any((0, 1)), jnp.where(lands, arrived, 0).sum((0, 1)), output).astype(output.dtype)
 
 
 def stand_in_for_cudnn(monkeypatch):

@@ -28,6 +28,11 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     scheme, _, rest = text.partition("://")
     if scheme not in _EXTRAS:
         raise ValueError(f"{text} is a URL, but only those of gs:// and s3:// are read. Give such a one, or a path.")
+    if os.path.exists(text):  # Going on would start such a run afresh.
+        raise ValueError(
+            f"What was written to {text} before is in the local folder ./{Path(text)}. Upload that to the bucket if "
+            "it is wanted, and then move it away."
+        )
     bucket, _, key = rest.partition("/")
     return _open_bucket(scheme, bucket).joinpath(*filter(None, key.split("/")))
 

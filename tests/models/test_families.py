@@ -17,7 +17,6 @@ from jaxmuon.models.hf import PretrainedWeights, pretrained_config
 from jaxmuon.models.hf.config_json import read_config
 
 TOKENS = np.random.default_rng(0).integers(64, size=(2, 12))
-BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 @pytest.fixture
@@ -72,8 +71,7 @@ def test_a_saved_model_has_the_settings_and_tensors_that_transformers_wrote(case
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "model", "layer_types"),
         ("qwen3", {"attention_bias": True}, "model", "attention_bias"),
         ("moonlight", {"rope_interleave": False}, "model", "rope_interleave"),
-        ("qwen3", BLOCK_FP8, "Qwen3-32B-FP8", "unquantised release.* Qwen3-32B\\.$"),
-        ("kimi_k2", BLOCK_FP8, "Kimi-K2-Instruct", "unquantised release.*fp8_cast_bf16.py"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "Qwen3-32B-AWQ", "release.* Qwen3-32B\\.$"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(case, changes, name, message, edited):

@@ -66,7 +66,7 @@ def test_the_multi_token_prediction_layer_is_read_if_it_is_there(folder):
         ({"indexer_types": ["shared", "full", "full", "full"]}, "indexer_types begins with shared"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, "rope_type"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"vocab_size": 129}, r"embed_tokens.*\(128, 48\).*\(129, 48\)"),
         ({"tie_word_embeddings": True}, "lm_head.weight"),
     ],

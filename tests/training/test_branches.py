@@ -42,7 +42,8 @@ def parent(root):
 def targets_of(overrides):
     """Those of all a run's steps. Nothing is compiled."""
     with open_trainer(load_config("glm5-tiny", overrides)) as run:
-        return [x for step in range(run._total_steps) for x in run._batches[step][:, 1:].ravel().tolist()]
+        batches = run._data.batches(np.arange)
+        return [x for step in range(run._total_steps) for x in batches[step][:, 1:].ravel().tolist()]
 
 
 def test_milestones_are_never_dropped(parent):

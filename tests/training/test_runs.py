@@ -105,7 +105,9 @@ def test_tensorboard_has_the_same_curves(finished):
     expected = {(x["step"], name): x[name] for x in read_for_plot(finished) for name in x if name != "step"}
     assert {key: points.pop(key) for key in expected} == pytest.approx(expected)
     layers = ["embed", "layers/0", "layers/1", "layers/2", "layers/3", "norm", "head"]
-    assert {name for _, name in points} == {f"{kind}_norm/{x}" for kind in ("grad", "weight") for x in layers}
+    assert {name for _, name in points if "_norm/" in name} == {
+        f"{kind}_norm/{x}" for kind in ("grad", "weight") for x in layers
+    }
     assert np.linalg.norm([points[6, f"grad_norm/{x}"] for x in layers]) == pytest.approx(expected[6, "grad_norm"])
     head = saved_weights(finished, 4)["head/kernel"]
     assert points[5, "weight_norm/head"] == pytest.approx(np.linalg.norm(np.float64(head)))
@@ -136,14 +138,13 @@ def test_resuming_in_another_layout(finished, killed, layout, capsys):
 
 
 def test_a_failed_save_says_so_and_leaves_the_earlier_ones(finished, killed, monkeypatch):
-    def no_space(*_, **__):
-        raise OSError("No space left on device")
+    def no_space(path, *arguments, open_file=open, **options):
+        if str(path).endswith("commit_success.txt"):  # The last act of a save, long after the run has gone on.
+            raise OSError("No space left on device")
+        return open_file(path, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        for name in ("os.rename", "os.replace"):  # The last act of a save, long after the run has gone on.
-            patch.setattr(name, no_space)
-        patch.setattr("jaxmuon.training.trainer.Trainer._prepare_folder", lambda *_: None)
-        patch.setattr("jaxmuon.data.text.pair_record.PairRecord.write", lambda *_: None)
+        patch.setattr("builtins.open", no_space)
         with pytest.raises(SystemExit, match=r"Saving step 4 .* failed.*No space left"):
             train(killed, "checkpoint.keep=1")
     assert [path.name for path in (killed / "checkpoints").iterdir()] == ["2"]
@@ -184,9 +185,9 @@ def test_a_folder_that_was_there_survives_a_refusal(tmp_path):
 def test_a_run_that_was_given_a_url_still_opens(finished, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     stray = shutil.copytree(finished, tmp_path / "gs:" / "bucket" / "run")
-    config = load_config(stray / "config.yaml", ["output_dir=elsewhere"])
+    config = load_config(stray / "config.yaml").model_copy(update={"output_dir": "gs://bucket/run"})
     save_config(config, stray / "config.yaml")
-    with pytest.raises(SystemExit, match=r"before is in \./gs:/bucket/run"):
+    with pytest.raises(SystemExit, match=r"before is in the local folder \./gs:/bucket/run"):
         main(["train", str(stray / "config.yaml")])
     moved = stray.rename(tmp_path / "mounted")
     main(["train", str(moved / "config.yaml"), f"output_dir={moved}"])

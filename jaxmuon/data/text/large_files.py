@@ -14,6 +14,8 @@ from jaxmuon.data.text.pair_record import DAMAGED_ARCHIVE, PairRecord, read_hash
 from jaxmuon.io.paths import as_path, real_name
 from jaxmuon.io.writing import write_atomic
 
+__all__ = ["LargeFiles", "LostFileError", "large_files_of", "trained_among"]
+
 LargeFiles = Mapping[int, str]
 """By a file's hash, the path of the record that lists its documents."""
 

@@ -9,6 +9,8 @@ from jaxmuon.io.buckets import local_copy
 from jaxmuon.io.hub import download
 from jaxmuon.io.paths import as_path, is_in_bucket
 
+__all__ = ["has_tokenizer"]
+
 _CONFIGS = (SPEC, SETTINGS, SPECIALS, ADDED, GENERATION, MODEL_CONFIG)
 _CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _TIKTOKEN = ("tiktoken.model", "*.tiktoken")

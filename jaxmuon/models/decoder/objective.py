@@ -24,6 +24,8 @@ from jaxmuon.models.ops.attention.causal import Documents
 from jaxmuon.models.ops.attention.key_selection import NO_KEY, TopKIndices
 from jaxmuon.models.settings import LossConfig
 
+__all__ = ["EXPERT_LOAD", "MEAN_SQUARE", "load_over_mean"]
+
 Scalar = Float[Array, ""]
 
 EXPERT_LOAD = "expert_load"

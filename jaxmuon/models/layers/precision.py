@@ -11,6 +11,8 @@ from jaxmuon.models.ops.experts.tiles import round_stack
 from jaxmuon.models.ops.projection import project_in_float8
 from jaxmuon.models.weights import declaration_of, variables_by_path
 
+__all__ = ["once_a_step", "use_float8"]
+
 
 def use_float8(model: nnx.Module) -> bool:
     """Turns it on for the experts and the large projections, and returns whether there are any."""

@@ -255,7 +255,7 @@ def test_a_checkpoint_stays_while_it_is_exported(run, tmp_path, monkeypatch):
     folder, weights = tmp_path / "run" / "checkpoints", CheckpointReader.weights
     shutil.copytree(run / "checkpoints", folder)
 
-    def while_the_run_goes_on(saved):
+    def while_the_run_goes_on(saved, **_):
         shutil.copytree(folder / "1", folder / "2")
         storage.drop_all_but_latest(folder, 1)
         yield from weights(saved)

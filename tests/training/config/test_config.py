@@ -87,7 +87,7 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("optimizer.betas", "optimizer.adam_b1 or optimizer.adam_b2"),
         ("model.num_experts", "model.n_routed_experts"),
         ("mesh.size optimizer.min_lr optimizer.min_learning_rate optimizer.decay_steps warmup_ratio", None),
-        ("loss.z_weight data.shuffle data.tokens model.head_dim batch.micro_batch_size optimizer.steps", None),
+        ("loss.kl_weight data.shuffle data.tokens model.head_dim batch.micro_batch_size optimizer.steps", None),
     ],
 )
 def test_a_wrong_key_gets_a_real_synonym_or_none(keys, meant):

@@ -163,7 +163,7 @@ def test_the_full_size_recipe_holds_its_counts():
 @pytest.mark.gpu_compiler
 @gpu_compiler
 def test_float8_and_shared_sequences_compile_within_their_counts(tmp_path):
-    layout = "dtype=float8 mesh.context=2 mesh.expert=2 optimizer.name=adamw".split()
+    layout = "dtype=float8", "mesh.context=2", "mesh.expert=2", "optimizer.name=adamw"
     command = [
         *COMMAND,
         "plan",

@@ -50,17 +50,18 @@ def test_norms_count_each_real_weight_once(mesh):
             return None
         return "normuon" if "/mlp/" in path else "muon" if path.endswith("/kernel") else "adamw"
 
-    assert norms.layers == ["embed", "layers/0", "layers/1", "layers/2", "norm"]
+    layers = got["grad_norm/by_layer"].layers
+    assert layers == ("embed", "layers/0", "layers/1", "layers/2", "norm")
     params, grads, updates = trees
     expected = {
-        f"{kind}_norm/by_layer": [np.linalg.norm(numbers(tree, lambda x: x.startswith(name))) for name in norms.layers]  # noqa: B023
+        f"{kind}_norm/by_layer": [np.linalg.norm(numbers(tree, lambda x: x.startswith(name))) for name in layers]  # noqa: B023
         for kind, tree in (("weight", params), ("grad", grads))
     }
     for name in ("muon", "normuon", "adamw"):
         expected[f"update_rms/{name}"] = np.sqrt(np.mean(numbers(updates, lambda x, name=name: rule(x) == name) ** 2))
     assert got.keys() == expected.keys()
     for name, value in expected.items():
-        np.testing.assert_allclose(got[name], value, rtol=1e-5, err_msg=name)
+        np.testing.assert_allclose(got[name].tolist(), value, rtol=1e-5, err_msg=name)
 
 
 @pytest.mark.slow

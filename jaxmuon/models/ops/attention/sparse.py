@@ -137,7 +137,7 @@ def _gathered(
     """All heads read the same latents, so a query gathers them once. It works on `pairs` (query, key) at a time."""
     block = max(pairs // (len(selected) * selected.shape[-1]), 1)
 
-    def attend_block(rows: tuple[Array, TopKIndices], table: Latents) -> tuple[Array, Scores, Array | None]:
+    def attend_block(rows: tuple[Array, TopKIndices], table: Latents) -> tuple[Array, Array, Array | None]:
         results: Any = _attend_selected(scale, *vary((*rows, table), varying_axes((rows, table))))
         mixed, *statistics = results
         weights, peaks = jax.lax.stop_gradient(statistics)
