@@ -94,7 +94,7 @@ def test_the_version(capsys):
 @pytest.mark.slow
 def test_the_recipe_learns_more_than_byte_frequencies(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
-    command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny"]
+    command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny", "steps=100"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     text = b"".join(path.read_bytes() for path in Path(sysconfig.get_path("stdlib")).glob("*.py"))
     frequencies = np.unique_counts(np.frombuffer(text, np.uint8)).counts / len(text)

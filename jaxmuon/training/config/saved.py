@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from jaxmuon.io.paths import as_path, real_name
+from jaxmuon.io.paths import as_path, is_url, real_name
 from jaxmuon.training.config.yaml_text import read_yaml
 from jaxmuon.training.run_folder import (
     CONFIG_NAME,
@@ -61,7 +61,7 @@ def where_it_now_is(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     if path.name != CONFIG_NAME or not isinstance(named, str) or not is_saved_config(path):
         return settings
     manifests = checkpoint_manifests(path.parent)
-    if not manifests or real_name(as_path(named)) == str(path.parent):
+    if not manifests or (named.rstrip("/") if is_url(named) else real_name(as_path(named))) == str(path.parent):
         return settings
     # A file from version 1 does not say what it was written for, but its checkpoints do.
     is_unedited = written_for(named) in path.read_text("utf-8") or any(_was_saved_under(named, x) for x in manifests)

@@ -120,11 +120,12 @@ class LayoutSearch:
     def _costs(self) -> dict[str, CostModel]:
         """From a layout that uses every axis that the model can, with one sequence in a microbatch.
 
-        That is cut as finely as it may be, since a long one's working memory does not shrink in proportion.
+        That is cut among as many devices as could share its heads, since a long one's working memory does not shrink
+        in proportion. Among more, grouped attention would pad its heads.
         """
         tensor = min(_divisors(self._tensor_unit)[1:], default=1)
         expert = max((size for size in _divisors(self._expert_unit) if size % tensor == 0), default=1)
-        context = max(size for size in self._contexts if self._spec.batch.seq_len % (size * tensor) == 0)
+        context = max(size for size in self._contexts if self._tensor_unit % (size * tensor) == 0)
         data = expert // math.gcd(expert, context * tensor)
         layouts = (Layout(1, data, tensor, expert, False, 1, 1, recompute, context=context) for recompute in _RECOMPUTE)
         return {x.recompute: CostModel(self._step(x, data)) for x in layouts}

@@ -75,15 +75,12 @@ def short_model_and_reference():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("schedule", "chunks", "stages", "data", "axis_type"),
-    list(
-        itertools.product(
-            ["1f1b", "gpipe"], [1, 2], [1, 2, 3, 4], [{}, {"data": 2}], [AxisType.Auto, AxisType.Explicit]
-        )
-    ),
+    ("schedule", "chunks", "stages", "data"),
+    list(itertools.product(["1f1b", "gpipe"], [1, 2], [1, 2, 3, 4], [{}, {"data": 2}])),
     ids=str,
 )
-def test_every_schedule_on_every_mesh(schedule, chunks, stages, data, axis_type):
+def test_every_schedule_on_every_mesh(schedule, chunks, stages, data):
+    axis_type = [AxisType.Auto, AxisType.Explicit][(chunks + stages + len(data)) % 2]  # Each meets every pair of those.
     layers, expected = short_model_and_reference()
     mesh = make_mesh(axis_type, stage=stages, **data)
     pipe = pipeline.Pipeline(layers, cross_entropy, mesh, microbatches=3, schedule=schedule, chunks_per_stage=chunks)

@@ -316,7 +316,7 @@ def one_of_two_processes(number, port, run):
         function = getattr(owner, name)
         patch.setattr(owner, name, lambda *arguments: time.sleep(4) or function(*arguments))
 
-    mount_as_flat_bucket(run, patch)
+    mount_as_flat_bucket(patch)
     for module in (v0, v1):
         patch.setattr(module, "_DEFAULT_BARRIER_TIMEOUT", 3)
     if number == 0:

@@ -74,10 +74,11 @@ def test_a_signal_to_one_process_has_both_save_and_stop(stopped):
 
 def test_two_processes_resume_and_one_goes_on_from_them(to_resume, tmp_path):
     last = steps_done(to_resume) + 2
-    with two_processes(to_resume, f"steps={last}") as processes:
+    assert "data: auto" in (to_resume / "config.yaml").read_text()
+    sharing_rows = "mesh.stage=1", "mesh.data=1", "mesh.context=2"
+    with two_processes(to_resume, f"steps={last}", *sharing_rows) as processes:
         assert [ending(process) for process in processes] == [(0, [])] * 2
     assert saved_steps(to_resume) == [last - 2, last]
-    assert "data: auto" in (to_resume / "config.yaml").read_text()
     alone = *SETTINGS, *CONSTANT_RATE, f"steps={last + 2}", "mesh.data=1"
     expected = train(tmp_path / "whole", *alone)
     assert_same_course(train(to_resume, *alone), expected)

@@ -162,8 +162,12 @@ def test_the_full_size_recipe_holds_its_counts():
 
 @pytest.mark.gpu_compiler
 @gpu_compiler
-def test_float8_and_shared_sequences_compile_within_their_counts(tmp_path):
+def test_float8_and_shared_sequences_compile_and_tokens_travel_as_bytes(tmp_path):
     layout = "dtype=float8", "mesh.context=2", "mesh.expert=2", "optimizer.name=adamw"
+    layout += (
+        "model={num_hidden_layers: 1, first_k_dense_replace: 0, num_nextn_predict_layers: 0}",
+        "batch.microbatches=1",
+    )
     command = [
         *COMMAND,
         "plan",

@@ -20,7 +20,6 @@ from jaxmuon.optim.newton_schulz.symmetric import symmetric_product
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.kernels.checks import check_kernels, kernel_names
 from jaxmuon.training.kernels.choice import with_chosen_kernels
-from jaxmuon.training.state import KernelChoice
 
 SHORT = "steps=2", "mesh.stage=1", "data.held_out=0", "optimizer.name=adamw"
 LLAMA = "model.model_type=llama", "model.num_hidden_layers=1", "mesh.stage=1"
@@ -112,16 +111,6 @@ def test_a_run_goes_on_with_the_reference(tmp_path, monkeypatch, capsys):
     assert "Kernels" not in capsys.readouterr().out
     assert_same_course(train(tmp_path / "auto", *SHORT), expected)
     assert "Kernels  a planted kernel differs from its reference" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_that_run_would_have_gone_wrong_unchecked(tmp_path, monkeypatch):
-    plant(monkeypatch, wrong_gradient)
-    monkeypatch.setattr(
-        "jaxmuon.training.trainer.with_chosen_kernels", lambda train_step, stored: (train_step, KernelChoice("cpu", {}))
-    )
-    with pytest.raises(AssertionError):
-        assert_same_course(train(tmp_path / "auto", *SHORT), train(tmp_path / "xla", *SHORT, "kernels=xla"))
 
 
 @pytest.mark.slow

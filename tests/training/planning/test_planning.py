@@ -53,6 +53,12 @@ def default_allocator(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture
+def one_proposal(monkeypatch):
+    """Each further one would be traced."""
+    monkeypatch.setattr("jaxmuon.commands.plan._PROPOSALS", 1)
+
+
 def plan_8b(*overrides, **options):
     return plan_run(load_config("llama-8b", overrides), "h100", **options)
 
@@ -105,14 +111,14 @@ def test_replicas_that_divide_no_weight_are_named_and_avoided():
 
 
 @pytest.mark.slow
-def test_layouts_are_listed_even_if_auto_cannot_take_the_devices():
+def test_layouts_are_listed_even_if_auto_cannot_take_the_devices(one_proposal):
     found = plan_8b("mesh.data=auto", devices=6)
     assert "Set batch.size to 12" in describe_plan(found)
     assert (found["devices"], found["estimated_peak_bytes"]) == (6, found["layouts"][0]["estimated_peak_bytes"])
 
 
 @pytest.mark.slow
-def test_the_verdict_and_the_time_are_for_the_devices_that_are_asked_for():
+def test_the_verdict_and_the_time_are_for_the_devices_that_are_asked_for(one_proposal):
     sizes = "model.num_hidden_layers=2", "batch.size=16"
     two, four = (plan_run(load_config("llama-8b", sizes), "h100", devices=count) for count in (2, 4))
     assert (two["devices"], two["fits"], two["run_seconds"]) == (2, True, pytest.approx(2 * four["run_seconds"]))
@@ -122,7 +128,7 @@ def test_the_verdict_and_the_time_are_for_the_devices_that_are_asked_for():
 
 
 @pytest.mark.slow
-def test_a_sequence_that_no_device_can_hold_is_shared():
+def test_a_sequence_that_no_device_can_hold_is_shared(one_proposal):
     found = plan_8b("model.num_hidden_layers=2", "data.seq_len=2097152", "batch.size=1", "mesh.data=1", devices=32)
     assert found["fits"]
     assert found["mesh"]["context"] > 1
@@ -286,4 +292,4 @@ def test_the_warm_up_holds_moments_and_gradients_for_the_indexers_alone():
     text = plan("glm5-744b-indexer-warmup")
     assert "753,864,119,552" in text
     assert "MiB  optimizer state" in text
-    assert "0.14 GiB  float32 gradients" in text  # 7 slots of 5.2 million weights.
+    assert "0.21 GiB  float32 gradients" in text  # 11 slots of 5.2 million weights.

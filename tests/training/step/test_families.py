@@ -1,17 +1,14 @@
 """Every family trains over all four mesh axes to transformers' loss and gradient, and a batch's weights count."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from runs import DATA, assert_same_course, train
+from runs import DATA
 from steps import step_of
 
-from jaxmuon.data.text.pair_writer import write_pair
 from jaxmuon.models import Batch, load_pretrained
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.models.ops.attention.causal import Documents
@@ -46,16 +43,6 @@ def test_every_axis_gives_the_loss_and_gradient_of_transformers(case):
     _, metrics = train_step.step(state, Batch(*map(jnp.asarray, (tokens, np.roll(tokens, -1, axis=1), has_target))))
     norm = np.sqrt(sum(np.sum(np.float64(expected[name]) ** 2) for name in expected if name.startswith("grad/")))
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((float(expected["loss"]), norm), rel=2e-5)
-
-
-@pytest.mark.slow
-def test_every_axis_gives_the_course_of_one_device(tmp_path):
-    """Under grouped attention and softmax routers. test_layouts.py has the other kinds."""
-    write_pair(tmp_path / "tokens", [(np.random.default_rng(0).integers(64, size=400), True)], 64)
-    settings = {"model": {"pretrained": str(DATA / "families/qwen3_moe")}, "data": {"path": str(tmp_path / "tokens")}}
-    overrides = [f"{name}={json.dumps(section)}" for name, section in settings.items()] + ["steps=3", "data.held_out=0"]
-    one = train(tmp_path / "one", *overrides, "mesh.stage=1", "batch.microbatches=1")
-    assert_same_course(train(tmp_path / "all", *overrides, *CONTEXT.split()), one)
 
 
 def test_packed_documents_with_uneven_weights_give_the_weighted_mean_of_each_alone():

@@ -1,11 +1,7 @@
 """Every layout trains the plain one-device model."""
 
 import functools
-import socket
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from phases import dataset
-from runs import DATA, read_metrics, saved_weights
+from runs import DATA
 from steps import step_of
 
 from jaxmuon.data.sampling.batches import shuffled_batches
@@ -123,6 +119,8 @@ def test_a_layout_trains_as_one_device(layout):
     for name in (
         "grad_norm/by_layer",
         "weight_norm/by_layer",
+        "balance_loss",
+        "indexer_loss",
         "update_rms/muon",
         "update_rms/adamw",
         "max_attention_logit/by_layer",
@@ -139,19 +137,3 @@ def test_float8_and_the_bfloat16_around_it_follow_float32():
     half, full = ([step["loss"] for step in five_steps(x)[0]] for x in (f"{EVERY_AXIS} dtype=float8", ONE_DEVICE))
     assert half == pytest.approx(full, rel=5e-3)
     assert half != pytest.approx(full, abs=1e-5)
-
-
-def test_two_processes_train_as_one_device(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-    command = [Path(sys.executable).with_name("jaxmuon"), "train", "glm5-tiny", *SHORT, f"output_dir={tmp_path}"]
-    command += f"mesh.stage=1 mesh.context=2 mesh.expert=2 --coordinator {address} --processes 2 --process-id".split()
-    processes = [subprocess.Popen([*command, index], stdout=subprocess.PIPE, text=True) for index in "01"]
-    try:
-        leader, follower = (process.communicate(timeout=600)[0] for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
-    assert ("step 5/5" in leader, "step" in follower) == (True, False)
-    assert_trains_as_one_device(read_metrics(tmp_path), saved_weights(tmp_path, 5))

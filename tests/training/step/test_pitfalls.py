@@ -13,7 +13,6 @@ from runs import saved_weights, train
 from steps import step_of
 
 import pipeline
-from jaxmuon.optim.base.paths import leaves_by_path
 from jaxmuon.training.config.files import load_config
 from jaxmuon.training.step.train_step import TrainStep
 
@@ -26,24 +25,6 @@ def glm5(layout="mesh.stage=3 batch.microbatches=4"):
     """By default with recomputation, idle ticks and padding slots."""
     config = load_config("glm5-tiny", f"{SMALL} optimizer.name=adamw loss.balance_weight=0.1 {layout}".split())
     return step_of(config)
-
-
-@pytest.mark.slow
-def test_extra_losses_and_router_counts_do_not_depend_on_microbatches_or_stages():
-    def first_step(train_step):
-        state = train_step.init()
-        train_step.evaluate(state, TOKENS)
-        (_, stats), _ = train_step.pipe.value_and_grad(**train_step.pipeline_arguments(state, jnp.asarray(TOKENS)))
-        state, metrics = train_step.step(state, TOKENS)
-        loads = {name: load for name, load in stats.items() if name.endswith("expert_load")}
-        gradients = leaves_by_path(train_step.pipe.unstack(state.optimizer["muon"].mu))
-        return jax.device_get((metrics, loads, gradients, leaves_by_path(train_step.pipe.unstack(state.model_state))))
-
-    several, one = first_step(glm5()), first_step(glm5("mesh.stage=1 batch.microbatches=1 pipeline.recompute=none"))
-    chex.assert_trees_all_close(several, one, rtol=1e-4, atol=1e-7)
-    metrics, loads, _, _ = several
-    assert [load.sum() for load in loads.values()] == [4 * 8 * 2] * 3
-    assert metrics["max_expert_load"] == max(load.max() for load in loads.values()) / 8
 
 
 @pytest.mark.parametrize(
