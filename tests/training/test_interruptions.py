@@ -30,7 +30,7 @@ def test_a_run_survives_every_signal(tmp_path, monkeypatch):
     def steps_done():
         return sum(path.read_bytes().count(b"\n") for path in folder.glob("metrics.jsonl"))
 
-    assert interrupt(folder, signal.SIGKILL, lambda: any(folder.glob("checkpoints/14.*tmp*/*"))) == -signal.SIGKILL
+    assert interrupt(folder, signal.SIGKILL, lambda: any(folder.glob("checkpoints/14/*"))) == -signal.SIGKILL
     assert saved_steps(folder) == [7]
     for number, after in ((signal.SIGTERM, 23), (signal.SIGINT, 37)):
         assert interrupt(folder, number, lambda after=after: steps_done() >= after) == 128 + number

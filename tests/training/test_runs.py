@@ -188,7 +188,7 @@ def test_a_run_that_was_given_a_url_still_opens(finished, tmp_path, monkeypatch,
     config = load_config(stray / "config.yaml").model_copy(update={"output_dir": "gs://bucket/run"})
     save_config(config, stray / "config.yaml")
     with pytest.raises(SystemExit, match=r"before is in the local folder \./gs:/bucket/run"):
-        main(["train", str(stray / "config.yaml")])
+        main(["train", "glm5-tiny", "output_dir=gs://bucket/run"])
     moved = stray.rename(tmp_path / "mounted")
     main(["train", str(moved / "config.yaml"), f"output_dir={moved}"])
     assert "already done" in capsys.readouterr().out
