@@ -51,7 +51,7 @@ def run_stage(stage: str, prefix: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--millions", type=float, nargs="+", default=[1, 4])
+    parser.add_argument("--millions", type=float, nargs="+", default=[1, 3])
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.stage and arguments.stage[0] in STAGES:

@@ -243,7 +243,7 @@ def _trained_fraction(
     scored = Catalog.joined([source.split.catalog for source in sources])
     try:
         listed = position_at_end(earlier, opened, cache).history.trained
-        trained = [*listed, Trained(listed, earlier.folder.large_files(), cache).in_large_files([scored])]
+        trained = [*listed, Trained(listed, earlier.large_files(), cache).in_large_files([scored])]
     except ValueError:
         return None
     return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)

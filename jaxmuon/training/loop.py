@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grain
 
@@ -28,6 +28,8 @@ from jaxmuon.training.step.train_step import TrainStep
 from jaxmuon.training.step.validation import Validation
 
 _PROFILED = range(3, 6)  # Steps since the start, by when all has warmed up.
+
+NOT_FINITE = "The loss, a gradient or a weight was not finite"
 
 
 class Intervals(NamedTuple):
@@ -62,11 +64,10 @@ class LossSpike(Exception):
 
 
 class _Finished(NamedTuple):
-    """A step that the host has caught up with, and the `rows` that it trained on."""
+    """A step that the host has caught up with."""
 
     step: int
     state: TrainState
-    rows: Rows
     was_skipped: bool
     is_milestone: bool
 
@@ -74,7 +75,8 @@ class _Finished(NamedTuple):
 class Loop:
     """Goes from the steps that are `done` to the `total`. `data_after` gives the position in the data at any step.
 
-    If it `may_roll_back`, it raises `LossSpike` where it would save a state that has spiked, or stop a diverged run.
+    Where it would save a state that has spiked, or stop a diverged run, it raises `LossSpike` if it
+    `may_roll_back_to` its last good step.
     """
 
     def __init__(
@@ -88,9 +90,11 @@ class Loop:
         done: int,
         total: int,
         last_good: GoodStep | None,
-        may_roll_back: bool = False,
+        ramp_steps: int,
+        may_roll_back_to: Callable[[int], bool],
     ) -> None:
-        self._may_roll_back = may_roll_back
+        self._ramp_steps = ramp_steps
+        self._may_roll_back_to = may_roll_back_to
         self._step = done
         self._train_step = train_step
         self._batches = batches
@@ -105,8 +109,7 @@ class Loop:
         """A state that was saved on a signal has not had its loss checked."""
         done = self._done
         if done and (self._last_good is None or self._last_good.step != done):
-            (rows,) = read_ahead(self._batches, done, done + 1)
-            self._check_loss(done, state, rows)
+            self._check_loss(done, state)
 
     def run(
         self,
@@ -119,7 +122,7 @@ class Loop:
         try:
             return self._take_steps(state, steps, writer, pending_signal, profile_folder)
         except FloatingPointError:
-            self._roll_back("The loss, a gradient or a weight was not finite")
+            self._roll_back(NOT_FINITE)
             raise
 
     def _take_steps(
@@ -159,7 +162,7 @@ class Loop:
 
                 if wants_save:
                     steps.flush()  # A run resumes after its checkpoint, so it would never log those steps again.
-                    finished = _Finished(step, state, rows, was_skipped=bool(steps.skips), is_milestone=is_milestone)
+                    finished = _Finished(step, state, was_skipped=bool(steps.skips), is_milestone=is_milestone)
                     if stops:
                         self._save_at_end(writer, finished)
                         break
@@ -173,7 +176,7 @@ class Loop:
             raise diverged(f"at step {finished.step}, so the run stops")
         if finished.was_skipped:
             return False
-        loss = self._check_loss(finished.step, finished.state, finished.rows)
+        loss = self._check_loss(finished.step, finished.state)
         if math.isfinite(loss):
             self._save(writer, finished, loss, is_finite=True)
         return math.isfinite(loss)
@@ -184,10 +187,10 @@ class Loop:
         is_finite = not (finished.was_skipped or has_overflowed(finished.state))
         loss = None
         if is_last and is_finite:
-            loss = self._check_loss(finished.step, finished.state, finished.rows)
+            loss = self._check_loss(finished.step, finished.state)
             is_finite = math.isfinite(loss)
         if is_last and not is_finite:
-            self._roll_back("The loss, a gradient or a weight was not finite")
+            self._roll_back(NOT_FINITE)
         self._save(writer, finished, loss, is_finite=is_finite)
         if is_finite:
             return
@@ -206,9 +209,13 @@ class Loop:
             is_milestone=finished.is_milestone,
         )
 
-    def _check_loss(self, step: int, state: TrainState, rows: Rows) -> float:
-        """Returns the loss after the update, which the step's own does not show, and notes the last good step."""
-        loss = self._train_step.weighted_loss(state, [self._train_step.filled_up(as_weighted(rows))])
+    def _check_loss(self, step: int, state: TrainState) -> float:
+        """Returns the loss after the update, which the step's own does not show, and notes the last good step.
+
+        It is on the step's batch, or in a ramp on the first full one: a small batch's luck would pass for a spike.
+        """
+        rows: Any = self._batches[max(step - 1, self._ramp_steps)]
+        loss = self._train_step.weighted_loss(state, [as_weighted(rows)])
         self._last_good = latest_good(self._last_good, step, loss)
         warning = loss_spike_warning(self._last_good, step, loss)
         if warning and self._last_good:
@@ -218,5 +225,5 @@ class Loop:
 
     def _roll_back(self, cause: str) -> None:
         """Returns only if the run cannot."""
-        if self._may_roll_back and self._last_good:
+        if self._last_good and self._may_roll_back_to(self._last_good.step):
             raise LossSpike(self._step, self._last_good, cause)

@@ -184,8 +184,9 @@ def _check_is_elsewhere(init_from: str, folder: RunFolder) -> None:
 
 def _check_ramp_is_new(config: Config, parent: CheckpointReader) -> None:
     """A branch that is made from its parent's config may or may not be meant to go back to small batches."""
-    if config.batch.ramp and config.batch.ramp == stored_config(parent.manifest.config).batch.ramp:
+    stored = stored_config(parent.manifest.config)
+    if config.batch.ramp and config.batch.ramp == stored.batch.ramp:
         raise ValueError(
             "batch.ramp is that of init_from's run, and would begin anew here. Set batch.ramp=null to go on at "
-            "batch.size, or give this run a ramp of its own."
+            f"batch.size, with steps={stored.total_steps} if that run's schedule is to go on too."
         )

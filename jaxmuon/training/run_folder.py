@@ -123,9 +123,8 @@ class RunFolder:
 
         Of a source that they know only by file, `large_files` say where its documents are listed.
         """
-        if large_files:
-            with write_atomic(self.documents / _LARGE_FILES) as file:
-                file.write(json.dumps(large_files, indent=0).encode())
+        with write_atomic(self.documents / _LARGE_FILES) as file:
+            file.write(json.dumps(large_files, indent=0).encode())
         wanted = {self.documents / f"{catalog.digest}.npz": catalog for catalog in catalogs}
         for path in set(self.documents.glob("[0-9a-f]" * 64 + ".npz")) - wanted.keys():
             path.unlink()
@@ -136,10 +135,9 @@ class RunFolder:
 
     def large_files(self) -> dict[int, str]:
         path = self.documents / _LARGE_FILES
-        try:
-            return {int(key): name for key, name in json.loads(path.read_bytes()).items()} if path.exists() else {}
-        except (ValueError, AttributeError):
-            raise ValueError(f"{path} is damaged, and says what the run has trained on. Copy it anew.") from None
+        with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
+            return {int(key): name for key, name in json.loads(path.read_bytes()).items()}
+        raise _lost_list(path)
 
     def read_catalog(self, digest: str) -> Catalog:
         path = self.documents / f"{digest}.npz"
@@ -147,10 +145,7 @@ class RunFolder:
             catalog = Catalog(stored["hashes"], stored["lengths"])
             if catalog.digest == digest:
                 return catalog
-        raise ValueError(
-            f"{path} is missing or damaged, and says what the run has trained on. Copy it from the run's first folder "
-            "or its parent's. A run that is no branch writes a missing one again when its command is repeated."
-        )
+        raise _lost_list(path)
 
     def set_metrics_aside(self) -> Path:
         names = (self.path / f"metrics.{number}.jsonl" for number in itertools.count(1))
@@ -209,6 +204,13 @@ def run_and_step(name: str) -> tuple[Path, int | None]:
 def written_for(output_dir: str) -> str:
     """A comment that tells a moved folder from an edited name. Replacing the name throughout does not touch it."""
     return f"# Written for the output_dir whose CRC-32 is {zlib.crc32(output_dir.encode(errors='replace')):08x}.\n"
+
+
+def _lost_list(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} is missing or damaged, and says what the run has trained on. Copy it from the run's first folder "
+        "or its parent's. A run that is no branch writes a missing one again when its command is repeated."
+    )
 
 
 def _checksums_of(folder: Path) -> Path:

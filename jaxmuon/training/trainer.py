@@ -42,7 +42,7 @@ from jaxmuon.training.initial_state import compile_and_initialize, load_pretrain
 from jaxmuon.training.inputs.dataset import Dataset
 from jaxmuon.training.inputs.sources import check_has_path
 from jaxmuon.training.kernels.choice import with_chosen_kernels
-from jaxmuon.training.loop import Intervals, Loop, LossSpike, Outcome
+from jaxmuon.training.loop import NOT_FINITE, Intervals, Loop, LossSpike, Outcome
 from jaxmuon.training.monitoring import summary
 from jaxmuon.training.monitoring.console import timing_compilation
 from jaxmuon.training.monitoring.services import TrackedRun, check_installed
@@ -163,7 +163,6 @@ class Trainer:
         self._keep = saving.keep
         self._most_rollbacks = saving.rollbacks
         self._rollbacks = list(start.own_checkpoint.manifest.rollbacks) if start.own_checkpoint else []
-        self._milestones = start.milestones()
         self._batch_sizes = config.batch_sizes
         self._tracker_names = config.trackers
 
@@ -193,12 +192,16 @@ class Trainer:
         own = self._start.own_checkpoint
         # Kernels are chosen while the devices' memory is still free.
         self._train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
-        with timing_compilation():
-            program, state = self._compile_and_load()
-        program = RampedStep(self._train_step, program)
-        first_metrics = self._score_before_training(state)
         done = self._start.step
         last_good = own.manifest.good_step if own else None
+        checkpoint = self._start.checkpoint
+        if own and own.manifest.ruined and last_good and self._may_roll_back_to(last_good.step):
+            checkpoint = self._roll_back(LossSpike(done, last_good, NOT_FINITE))
+            done = checkpoint.step
+        with timing_compilation():
+            program, state = self._compile_and_load(checkpoint)
+        program = RampedStep(self._train_step, program)
+        first_metrics = self._score_before_training(state)
         with deferred_signals(lambda: callback.error is not None) as pending_signal:
             while True:
                 try:
@@ -212,10 +215,10 @@ class Trainer:
                         return loop.run(state, steps, writer, pending_signal, profile_folder)
                 except LossSpike as spike:
                     last_good = spike.good
-                    self._skip_batches(spike)
-                del state  # Two would not fit, and the exception has held the last until here.
-                done = last_good.step
-                state = restore_finite(CheckpointReader(self._folder.checkpoints / str(done)), self._train_step)
+                    checkpoint = self._roll_back(spike)
+                del state  # The devices have no room for two.
+                done = checkpoint.step
+                state = restore_finite(checkpoint, self._train_step)
 
     def _loop(self, done: int, last_good: GoodStep | None) -> Loop:
         skipped = sum(self._rollbacks)
@@ -228,21 +231,32 @@ class Trainer:
             done=done,
             total=self._total_steps,
             last_good=last_good,
-            may_roll_back=len(self._rollbacks) < self._most_rollbacks,
+            ramp_steps=self._batch_sizes.ramp_steps,
+            may_roll_back_to=self._may_roll_back_to,
         )
 
-    def _skip_batches(self, spike: LossSpike) -> None:
-        """All since the good checkpoint, as PaLM's run did (arXiv 2204.02311): with others, the spike seldom recurs."""
+    def _may_roll_back_to(self, step: int) -> bool:
+        """It would drop the checkpoints after that step, which a milestone must outlast."""
+        return len(self._rollbacks) < self._most_rollbacks and all(
+            milestone <= step for milestone in self._milestones()
+        )
+
+    def _milestones(self) -> list[int]:
+        return [*filter(self._intervals.is_milestone, saved_steps(self._folder.checkpoints)), *self._start.milestones()]
+
+    def _roll_back(self, spike: LossSpike) -> CheckpointReader:
+        """Skips all batches since the good checkpoint. With others, PaLM's spikes did not recur (arXiv 2204.02311)."""
         good = spike.good.step
         self._rollbacks.append(self._batch_sizes.samples(spike.step) - self._batch_sizes.samples(good))
-        self._milestones = [step for step in self._milestones if step <= good]
         log.warning(
             f"{spike} by step {spike.step}. Going back to checkpoint {good}, and skipping the batches since: rollback "
             f"{len(self._rollbacks)} of {self._most_rollbacks}."
         )
+        wait_for_all_processes(f"rolling back {len(self._rollbacks)}")  # Each has looked at the checkpoints.
         if is_main_process():
             drop_after(self._folder.checkpoints, good)
         wait_for_all_processes(f"rolled back {len(self._rollbacks)}")
+        return CheckpointReader(self._folder.checkpoints / str(good))
 
     def _open_data(self, spec: DataSpec) -> Dataset:
         with main_process_first(self._folder.path), self._folder.tokenizing():  # Of a local folder, it does so for all.
@@ -308,10 +322,10 @@ class Trainer:
                 log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
         self._data.drop_unused_tokens()
 
-    def _compile_and_load(self) -> tuple[CompiledStep, TrainState]:
+    def _compile_and_load(self, checkpoint: CheckpointReader | None) -> tuple[CompiledStep, TrainState]:
         train_step = self._train_step
-        if self._start.checkpoint:
-            state = restore_finite(self._start.checkpoint, train_step)
+        if checkpoint:
+            state = restore_finite(checkpoint, train_step)
             self._parent_lock.close()
         elif self._pretrained:
             state = load_pretrained_state(self._pretrained, train_step)
@@ -330,7 +344,7 @@ class Trainer:
 
     def _open_writer(self, kernels: KernelChoice) -> CheckpointWriter:
         folder = self._folder.checkpoints
-        milestones = [*filter(self._intervals.is_milestone, saved_steps(folder)), *self._milestones]
+        milestones = self._milestones()
         spec = self._train_step.state_spec
         settings = self._checkpoint_settings
         return CheckpointWriter(folder, spec, settings, self._keep, self._lineage, milestones, kernels, self._rollbacks)

@@ -7,6 +7,8 @@ import time
 import pytest
 from runs import COMMAND, arguments, read_metrics, saved_steps
 
+from jaxmuon.training.checkpoint import storage
+
 pytestmark = pytest.mark.slow
 LONG = "steps=60", "mesh.stage=2", "checkpoint.every=7", "checkpoint.keep=2", "eval.every=1", "eval.batches=1"
 
@@ -31,7 +33,7 @@ def test_a_run_survives_every_signal(tmp_path, monkeypatch):
         return sum(path.read_bytes().count(b"\n") for path in folder.glob("metrics.jsonl"))
 
     assert interrupt(folder, signal.SIGKILL, lambda: any(folder.glob("checkpoints/14/*"))) == -signal.SIGKILL
-    assert saved_steps(folder) == [7]
+    assert storage.saved_steps(folder / "checkpoints").keys() == {7}
     for number, after in ((signal.SIGTERM, 23), (signal.SIGINT, 37)):
         assert interrupt(folder, number, lambda after=after: steps_done() >= after) == 128 + number
         assert saved_steps(folder)[-1] == steps_done()

@@ -84,7 +84,7 @@ def test_each_source_and_each_layer_is_logged_drawn_and_compared(long, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("factor", [30, math.nan], ids=["a spike", "not finite"])
+@pytest.mark.parametrize("factor", [30, math.nan], ids=["a spike", "not finite, and stopped by a signal"])
 def test_a_run_goes_back_and_skips_the_batches_that_ruined_it(tmp_path, monkeypatch, capsys, no_type_checks, factor):
     """The third batch that the run is given does the harm, whenever it comes."""
     batches = []
@@ -98,20 +98,34 @@ def test_a_run_goes_back_and_skips_the_batches_that_ruined_it(tmp_path, monkeypa
             state, metrics = program(state, batch)
             if batches.index(batches[-1]) == 2:
                 state = state._replace(params=jax.tree.map(lambda x: factor * x, state.params))
+            if len(batches) == 4 and math.isnan(factor):
+                signal.raise_signal(signal.SIGTERM)
             return state, metrics
 
         return step
 
     monkeypatch.setattr(TrainStep, "compile_step", fragile)
     settings = *PLAIN, "checkpoint.rollbacks=1", "optimizer.schedule=constant"
-    lines = train(tmp_path, *settings, "steps=4")
+    if math.isnan(factor):
+        with pytest.raises(SystemExit, match="143"):
+            train(tmp_path, *settings)
+    lines = train(tmp_path, *settings)
     out = capsys.readouterr().out
     assert "by step 4. Going back to checkpoint 2, and skipping the batches since: rollback 1 of 1" in out
     assert ("first in the weights of embed" in out) == math.isnan(factor)
-    assert [(line["step"], line["loss"] < lines[0]["loss"] + 1) for line in lines] == [(n, True) for n in range(1, 5)]
-    train(tmp_path, *settings, "steps=6")
-    assert len({str(batch) for batch in batches}) == len(batches) == 8
-    assert CheckpointReader(tmp_path / "checkpoints/6").manifest.data[0]["read"][0]["drawn"] == 8 * 4
+    assert [(line["step"], line["loss"] < lines[0]["loss"] + 1) for line in lines] == [(n, True) for n in range(1, 7)]
+    train(tmp_path, *settings, "steps=7")
+    assert len({str(batch) for batch in batches}) == len(batches) == 9
+    assert CheckpointReader(tmp_path / "checkpoints/7").manifest.data[0]["read"][0]["drawn"] == 9 * 4
+
+
+@pytest.mark.slow
+def test_a_run_that_has_ended_badly_keeps_its_last_checkpoint_when_it_may_go_back(tmp_path, capsys):
+    settings = *PLAIN, "optimizer.schedule=constant"
+    train(tmp_path, *settings, "steps=2")
+    train(tmp_path, *settings, "steps=4", "optimizer.learning_rate=3")
+    train(tmp_path, *settings, "steps=6", "optimizer.learning_rate=3", "checkpoint.rollbacks=1")
+    assert (saved_steps(tmp_path), "so checkpoint 2 is kept" in capsys.readouterr().out) == ([2, 4, 6], True)
 
 
 def test_a_change_of_lr_ratio_gives_the_same_program():

@@ -57,19 +57,32 @@ def share_name(name: str, host: int, hosts: int) -> str:
 def check_shards(files: Sequence[Path]) -> None:
     """Refuses a saved folder that lacks a shard, as after a copy that was cut short."""
     present = set(files)
-    for path in files:
-        share = _HOSTS_SHARE.fullmatch(path.name)
-        if share:
-            name, host, hosts = share[1], int(share[2]), int(share[3])
-            following = path.with_name(f"{share_name(name, (host + 1) % hosts, hosts)}.idx")
-            if following not in present:
-                raise ValueError(f"{following} is missing. Let its host's prepare finish, or name the rest by a glob.")
+    _check_hosts_shares(present)
     for folder in {path.parent for path in files if path.name == "state.json"}:
         for name in _saved_shards(folder) or ():
             if folder / name not in present:
                 raise ValueError(
                     f"{folder / 'state.json'} lists {name!r:.80}, which is not in its folder. Copy it anew."
                 )
+
+
+def _check_hosts_shares(files: set[Path]) -> None:
+    """The pairs of one `prepare` must all be there, and none of an earlier one with another number of hosts."""
+    hosts_by_name: dict[Path, set[int]] = {}
+    for path in files:
+        share = _HOSTS_SHARE.fullmatch(path.name)
+        if share:
+            hosts_by_name.setdefault(path.with_name(f"{share[1]}.idx"), set()).add(int(share[3]))
+    for whole, (hosts, *others) in hosts_by_name.items():
+        if others or whole in files:
+            raise ValueError(
+                f"{whole.with_suffix('')} has been prepared by different numbers of hosts, so its documents would "
+                "repeat. Delete the pairs of all but one of those."
+            )
+        for host in range(hosts):
+            pair = whole.with_name(f"{share_name(whole.stem, host, hosts)}.idx")
+            if pair not in files:
+                raise ValueError(f"{pair} is missing. Let its host's prepare finish, or name the rest by a glob.")
 
 
 class _SplitName(NamedTuple):

@@ -19,6 +19,10 @@ class BatchSizes(NamedTuple):
         sizes = [first * 2**n for n in range(full.bit_length()) if first * 2**n < full]
         return cls(full, tuple((size, math.ceil(samples / len(sizes) / size)) for size in sizes))
 
+    @property
+    def ramp_steps(self) -> int:
+        return sum(count for _, count in self.ramp)
+
     def of_step(self, step: int) -> int:
         """The first step is 1."""
         return self.samples(step) - self.samples(step - 1)

@@ -1,4 +1,4 @@
-"""Finds documents in the sources that are known only by file, in one pass and with memory that does not grow."""
+"""Finds documents in the sources that are known only by file, in one pass that holds one file's list at a time."""
 
 import contextlib
 import hashlib

@@ -99,6 +99,7 @@ def _parts(files: Mapping[Path, FileKind], folder: Path, settings: str) -> Itera
 def _write_parts(parts: Sequence[_Part], tokenizer: str, text_key: str) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = max(min(cores, len(parts)), 1)
+    bystanders = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (cores // workers,))
     with pool, showing_progress("Tokenising", sum(part.size for part in parts)) as advance_to:
         try:
@@ -109,7 +110,8 @@ def _write_parts(parts: Sequence[_Part], tokenizer: str, text_key: str) -> None:
         except BrokenProcessPool:
             raise OSError("A worker was killed, perhaps for lack of memory. The same command goes on.") from None
         finally:
-            for worker in multiprocessing.active_children():  # The pool would wait for them to finish their parts.
+            # The pool would wait for them to finish their parts.
+            for worker in set(multiprocessing.active_children()) - bystanders:
                 worker.kill()
 
 

@@ -14,6 +14,8 @@ _EXAMPLES_OF_UNSET = {
     "init_from": "runs/base",
     "tokens": "2e9",
     "epochs": 3,
+    "batch.ramp.size": 8,
+    "batch.ramp.tokens": "1e9",
     "checkpoint.keep_every": 5000,
     "data.path": "book.txt",
     "data.tokenizer": "tokenizer.json",
@@ -21,6 +23,7 @@ _EXAMPLES_OF_UNSET = {
     "model.pad_token_id": 0,
     "model.rope_parameters.factor": 4,
     "optimizer.adam_learning_rate": 3e-4,
+    "optimizer.ema": 0.999,
     "optimizer.qk_clip": 100,
 }
 _EXAMPLES_FOR_GLOBS = {
@@ -45,6 +48,7 @@ def explain(
     if first["type"] in ("value_error", "assertion_error"):
         return f"{key}{'.' if key else ''}{first['msg'].removeprefix('Value error, ')}"
     examples = good_settings() | _EXAMPLES_OF_UNSET
+    del examples["batch.ramp"]  # It is a section.
     if first["type"] == "extra_forbidden" and first["loc"][:-1] == ("model",) and key not in examples:
         others = [name for name in examples if not name.startswith("model.") or name.count(".") > 1]
         return _explain_unknown(key, str(first["loc"][-1]), [*model_keys(), *others])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmuon.training.config.specs import DataSpec
-from jaxmuon.training.migrate import Record
+from jaxmuon.training.migrate import Record, names_documents
 from jaxmuon.training.run_folder import RunFolder
 
 
@@ -32,6 +32,11 @@ class DataState(NamedTuple):
     set_aside: Sequence[Record] = ()
     mixed: int = 0
     skipped: int = 0
+
+    def large_files(self) -> dict[int, str]:
+        """Those that only the stored run's folder can tell of. A run that is no branch knows its own."""
+        records = self.began if self.is_own else self.records
+        return self.folder.large_files() if any(map(names_documents, records)) else {}
 
     @property
     def drawn(self) -> int:

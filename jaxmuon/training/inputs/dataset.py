@@ -261,7 +261,7 @@ class Dataset:
 
     def _leave_out_what_is_trained(self) -> None:
         corpora = [source.tokens for source in self._opened if isinstance(source.tokens, Corpus)]
-        self.large_files = (self._earlier.folder.large_files() if self._earlier else {}) | large_files_of(corpora)
+        self.large_files = (self._earlier.large_files() if self._earlier else {}) | large_files_of(corpora)
         catalogs = [*self.position.history.trained, *(source.split.catalog for source in self.training)]
         trained = Trained(catalogs, self.large_files, self._folder.tokens, self._spec.data.assume_unseen)
         held_out = listed(self.held_out, catalogs)

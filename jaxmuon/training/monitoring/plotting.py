@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -68,9 +69,10 @@ def draw_runs(folders: Sequence[Path], metrics: Sequence[str] = (), axis: Axis =
         _show_tails(axes, shown.values())
         axes.set(title=_literal(_title(name)))
         axes.grid(alpha=0.3)
+    scales = {name: _shared_scale([grid for _, other, grid in maps if other == name]) for _, name, _ in maps}
     for n, (run, name, grid) in enumerate(maps, len(names) + 1):
         axes = figure.add_subplot(rows, columns, n)
-        _draw_layers(axes, grid._replace(places=grid.places / unit))
+        _draw_layers(axes, grid._replace(places=grid.places / unit), scales[name])
         title = _title(name.removesuffix("/by_layer"))
         axes.set(title=_literal(f"{title}: {run}" if len(runs) > 1 else title))
     for axes in figure.axes:
@@ -100,11 +102,17 @@ def _label_axis(axes: Axes, axis: Axis, label: str) -> None:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: _abbreviated(tokens)))
 
 
-def _draw_layers(axes: Axes, grid: LayerGrid) -> None:
+def _shared_scale(grids: Sequence[LayerGrid]) -> Normalize:
+    scale = Normalize()
+    scale.autoscale(np.ma.masked_invalid(np.concatenate([grid.values.ravel() for grid in grids])))
+    return scale
+
+
+def _draw_layers(axes: Axes, grid: LayerGrid, scale: Normalize) -> None:
     """What is not finite is red."""
     rows = np.arange(len(grid.layers))
     colors = colormaps["viridis"].with_extremes(bad="red")
-    image = axes.pcolormesh(grid.places, rows, grid.values, cmap=colors, shading="nearest", rasterized=True)
+    image = axes.pcolormesh(grid.places, rows, grid.values, cmap=colors, norm=scale, shading="nearest", rasterized=True)
     axes.figure.colorbar(image, ax=axes)
     every = math.ceil(len(rows) / _MOST_LAYER_LABELS)
     axes.set_yticks(rows[::every], grid.layers[::every])

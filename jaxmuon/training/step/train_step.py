@@ -246,13 +246,6 @@ class TrainStep:
         """From this process's rows to the whole batch, on the devices."""
         return on_devices(rows, self.mesh)
 
-    def filled_up(self, batch: WeightedBatch) -> WeightedBatch:
-        """Each device repeats its rows of a smaller batch, so that the one program can score it."""
-        each = self.spec.batch.size // self.layout.data
-        by_device = np.arange(len(batch.rows.tokens)).reshape(len(self.own_rows()) // each, -1)
-        repeated = by_device[:, np.arange(each) % by_device.shape[1]].ravel()
-        return batch._replace(rows=jax.tree.map(lambda x: x[repeated], batch.rows))
-
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
         """The sum of each batch's next-token loss times its share."""
         total = 0.0

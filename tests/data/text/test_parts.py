@@ -53,5 +53,8 @@ def test_the_pairs_of_hosts_have_the_same_tokens_and_none_may_be_missing(texts, 
     prepare("shared/a", "--processes=2", "--process-id=0")
     tokens = [np.fromfile(path.with_suffix(".bin"), np.uint16) for path in find_files(["shared"]).files]
     np.testing.assert_array_equal(np.concatenate(tokens), np.fromfile("whole.bin", np.uint16))
+    prepare("shared/a")
+    with pytest.raises(ValueError, match="different numbers of hosts"):
+        find_files(["shared"])
     with pytest.raises(SystemExit, match="only 5 files"):
         prepare("shared/b", "--processes=6", "--process-id=0")

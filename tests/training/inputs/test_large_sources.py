@@ -68,3 +68,10 @@ def test_a_later_run_knows_them_too_and_is_refused_once_their_lists_are_lost(tmp
     with pytest.raises(ValueError, match=r"large/\d\.jaxmuon is gone or changed.*data\.assume_unseen=true"):
         between.branch(*scoring)
     assert between.branch(*scoring, "data.assume_unseen=true").data.validation
+
+
+def test_a_parent_without_its_list_of_files_is_refused(tmp_path):
+    parent = Phase(*LARGE)
+    (tmp_path / "run/documents/files.json").unlink()
+    with pytest.raises(ValueError, match=r"files\.json is missing"):
+        parent.branch(*LARGE)
