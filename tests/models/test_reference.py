@@ -12,6 +12,7 @@ from jaxmuon.models import load_pretrained, save_pretrained
 
 GLM5 = ["dense", "sparse", "tied", "yarn_groups"]
 FAMILIES = ["moonlight", "kimi_k2", "glm4_moe", "glm5_2", "qwen3", "qwen3_moe", "qwen2", "mistral"]
+FAMILIES += ["glm4_moe_lite", "deepseek_v32"]
 
 
 @pytest.mark.parametrize("case", [f"glm5/{name}" for name in GLM5] + [f"families/{name}" for name in FAMILIES])

@@ -158,6 +158,9 @@ class IndexerConfig(DecoderConfig):
     def has_indexer(self, layer: int) -> bool:
         return self.indexer_types is None or layer == self.num_hidden_layers or self.indexer_types[layer] == "full"
 
+    def indexer_rope(self) -> Rope:
+        return self.rope()
+
     def indexer(self, make: WeightFactory, query_size: int) -> Indexer:
         return Indexer(
             hidden=self.hidden_size,
@@ -165,7 +168,7 @@ class IndexerConfig(DecoderConfig):
             heads=self.index_n_heads,
             head_size=self.index_head_dim,
             topk=self.index_topk,
-            rope=self.rope(),
+            rope=self.indexer_rope(),
             make=make,
         )
 
@@ -221,7 +224,7 @@ class IndexerConfig(DecoderConfig):
         types = list(self.indexer_types or ["full"] * self.num_hidden_layers)
         settings = super().to_transformers() | {
             "indexer_types": types,
-            "indexer_rope_interleave": self.rope().interleaved,
+            "indexer_rope_interleave": self.indexer_rope().interleaved,
         }
         if self.shared_keys():  # Some of vLLM reads this, and not indexer_types.
             settings["index_topk_pattern"] = "".join(kind[0].upper() for kind in types)

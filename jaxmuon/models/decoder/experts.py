@@ -80,6 +80,21 @@ class SigmoidExpertsConfig(DecoderConfig):
         return self
 
 
+class ListedExpertsConfig(SigmoidExpertsConfig):
+    """The same, in a family for which transformers lists each layer's kind, and goes by that list."""
+
+    @classmethod
+    def from_transformers(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        types = settings.get("mlp_layer_types")
+        if isinstance(types, list):  # One with a dense layer further on is refused later.
+            settings["first_k_dense_replace"] = types.index("sparse") if "sparse" in types else len(types)
+        return super().from_transformers(settings)
+
+    def to_transformers(self) -> dict[str, Any]:
+        types = ["sparse" if self.has_experts(layer) else "dense" for layer in range(self.num_hidden_layers)]
+        return super().to_transformers() | {"mlp_layer_types": types}
+
+
 class SoftmaxExpertsConfig(DecoderConfig):
     """Qwen3's: softmax scores, and no bias or shared expert."""
 

@@ -1,16 +1,16 @@
 """GLM-5 (arXiv 2602.15763) and GLM-5.2."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from jaxmuon.models.decoder.attention import IndexerConfig, LatentAttentionConfig
 from jaxmuon.models.decoder.config import MtpConfig
-from jaxmuon.models.decoder.experts import SigmoidExpertsConfig
+from jaxmuon.models.decoder.experts import ListedExpertsConfig
 from jaxmuon.models.family import register
 from jaxmuon.models.limits import Gain, Length, Width
 
 
 @register
-class Glm5Config(MtpConfig, SigmoidExpertsConfig, IndexerConfig, LatentAttentionConfig):
+class Glm5Config(MtpConfig, ListedExpertsConfig, IndexerConfig, LatentAttentionConfig):
     """DeepSeek-V3 with sparse attention. In GLM-5.2, most layers share an earlier layer's selection of keys."""
 
     architecture = "GlmMoeDsaForCausalLM"
@@ -19,7 +19,3 @@ class Glm5Config(MtpConfig, SigmoidExpertsConfig, IndexerConfig, LatentAttention
     q_lora_rank: Width
     max_position_embeddings: Length = 202752
     rms_norm_eps: Gain = 1e-5
-
-    def to_transformers(self) -> dict[str, Any]:
-        types = ["sparse" if self.has_experts(layer) else "dense" for layer in range(self.num_hidden_layers)]
-        return super().to_transformers() | {"mlp_layer_types": types}
