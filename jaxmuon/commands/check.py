@@ -137,6 +137,7 @@ def _small_config(settings: dict[str, Any], unit: int) -> Config:
         "data": {"seq_len": math.lcm(8 * unit, mesh.context * mesh.tensor)},
         "batch": {"size": microbatches * mesh.replicas, "microbatches": microbatches},
         "optimizer": {"learning_rate": 3e-3, "warmup_steps": 0, "lr_ratio": {}, "frozen": {}},
+        "lora": {},
     }
     return revised(settings, changes)
 
@@ -161,7 +162,10 @@ def _two_steps(train_step: TrainStep) -> np.ndarray:
     samples = np.random.default_rng(0).integers(spec.model.vocab_size, size=(spec.batch.size, seq_len + 1))
     own = samples[train_step.own_rows()].astype(np.int32)
     in_two = [pack_text(np.split(sample, [seq_len // 3]), seq_len) for sample in own]
-    tokens = train_step.shard_batch(stack(in_two) if spec.batch.has_documents else own)
+    rows = stack(in_two)
+    if spec.batch.is_preference:
+        rows = rows._replace(reference=np.zeros_like(rows.weights))
+    tokens = train_step.shard_batch(rows if spec.batch.has_documents else own)
     state, first = train_step.step(train_step.init(), tokens)
     _, second = train_step.step(state, tokens)
     return np.array([first["loss"], first["grad_norm"], second["loss"]])

@@ -1,4 +1,4 @@
-"""`jaxmuon eval`: a model's next-token loss on all of `data.path`."""
+"""`jaxmuon eval`: a model's loss on all of `data.path`."""
 
 import contextlib
 import json
@@ -6,21 +6,20 @@ import math
 import os
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxmuon.commands import tasks
 from jaxmuon.commands.errors import checking, tidying_on_signals
 from jaxmuon.commands.processes import joining
-from jaxmuon.data import BYTES, Catalog, ChatSource, Source, Tokenizer, held_out_batches
+from jaxmuon.data import BYTES, Catalog, ChatSource, Packed, Source, Tokenizer, held_out_batches
 from jaxmuon.data.sampling.holding_out import longest_trained
 from jaxmuon.io.console import show
-from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.training.checkpoint.finding import find_run, held_path
 from jaxmuon.training.checkpoint.manifest import Manifest, manifest_without_orbax
-from jaxmuon.training.checkpoint.pretrained import pretrained_stacks
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.cluster.launch import Join, load_together
 from jaxmuon.training.cluster.layout import ONE_DEVICE
@@ -40,6 +39,7 @@ from jaxmuon.training.config.settings import Config, LayoutSettings
 from jaxmuon.training.config.specs import data_spec, step_spec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.lineage import position_at_end
+from jaxmuon.training.inputs.reference import ReferenceTable
 from jaxmuon.training.inputs.sampling import Sampler, describe_source, new_sampler
 from jaxmuon.training.inputs.scored import Trained
 from jaxmuon.training.inputs.sources import (
@@ -52,21 +52,28 @@ from jaxmuon.training.inputs.tokens import check_tokens, choose_tokenizer
 from jaxmuon.training.kernels.choice import with_chosen_kernels
 from jaxmuon.training.migrate import names_documents
 from jaxmuon.training.monitoring.console import counting
+from jaxmuon.training.reference import Reference
 from jaxmuon.training.resume import data_state_of
-from jaxmuon.training.state import TrainState
 from jaxmuon.training.step.train_step import TrainStep
+from jaxmuon.training.stored_model import Checkpointed, Pretrained, StoredModel
 
 Score = dict[str, Any]
 
-_KEYS = ("data", "batch", "mesh", "dtype", "kernels", "model.revision")
+_KEYS = ("data", "batch", "mesh", "dtype", "kernels", "model.revision", "loss.dpo_beta", "loss.reference")
 _SEQ_LEN = 1024  # For a Hugging Face model, unless it has fewer positions.
 # A run's layout was for its cluster and its backward pass. Neither changes a loss.
 _ONE_DEVICE = {"mesh": ONE_DEVICE, "pipeline": {"chunks_per_stage": 1}}
 
 
 def run(arguments: Namespace) -> None:
+    if arguments.tasks is not None:
+        tasks.run(arguments)
+        return
     with contextlib.ExitStack() as stack:
         with checking():
+            for flag in ("include_path", "limit", "num_fewshot", "chat"):
+                if getattr(arguments, flag) is not None and getattr(arguments, flag) is not False:
+                    raise ValueError(f"--{flag.replace('_', '-')} goes with --tasks. Name some, or leave it out.")
             stack.enter_context(tidying_on_signals())
             options = (
                 arguments.overrides,
@@ -102,13 +109,12 @@ def open_evaluation(
         with raise_on_all_hosts():
             train_step = TrainStep(step_spec(config), *build_mesh(config.layout, processes))
             saved = CheckpointReader(path) if path else None
-            if saved and ema:
-                saved.check_has_average()
+            model = Checkpointed(folder, saved, ema=ema) if folder and saved else Pretrained(name, config.model)
             earlier = data_state_of(saved, folder, is_own=False) if saved and folder else None
             is_own_data = bool(saved) and not {"path", "format", "tokenizer"} & changes.get("data", {}).keys()
             found = find_sources(config.data, earlier, is_resumed=is_own_data)
         with main_process_first():  # Where hosts share the hub's cache, it downloads for all.
-            weights = saved or PretrainedWeights(name, config.model)
+            model.open()
             stored = folder.tokenizer_copy() if folder and "tokenizer" not in changes.get("data", {}) else None
             tokenizer = _tokenizer(config, found, stored)
         with raise_on_all_hosts():
@@ -119,7 +125,7 @@ def open_evaluation(
             sources = _samples(sampler, opened)
             if not past_max_positions:
                 _check_positions(config, saved and saved.manifest, sources.values())
-            counts = {"too_long": sum(map(sampler.count_too_long, opened))} if config.data.format == "chat" else {}
+            counts = {"too_long": sum(map(sampler.count_too_long, opened))} if config.data.is_chat else {}
             if earlier:
                 counts |= {
                     "step": earlier.step,
@@ -127,11 +133,18 @@ def open_evaluation(
                 }
         facts = {"The checkpoint": saved and saved.step} | {f"The samples of {x}": len(y) for x, y in sources.items()}
         check_same(facts, "Give every process the same files, and --step if the run is live.")
-        yield lambda: _score(train_step, weights, sources, ema) | counts
+        reference = None
+        if config.data.is_preference:
+            with main_process_first():
+                reference = _open_reference(model, config, train_step, sources.values(), tokenizer, stack)
+        yield lambda: _score(train_step, model, sources, reference) | counts
 
 
 def describe_score(score: Score) -> str:
     def line(own: Score) -> str:
+        if "pairs" in own:
+            rewards = f"a preference accuracy of {own['reward_accuracy']:.4f}, a margin of {own['reward_margin']:.3f}"
+            return f"{own['loss']:.4f} nats over {own['pairs']:,} pairs, {rewards}"
         perplexity = math.exp(own["loss"]) if own["loss"] < 700 else math.inf
         return f"{own['loss']:.4f} nats over {own['tokens']:,} tokens, a perplexity of {perplexity:,.2f}"
 
@@ -176,12 +189,15 @@ def _run_settings(manifest: Manifest, changes: dict[str, Any]) -> dict[str, Any]
     rows = config.batch.size // (config.batch.microbatches * config.mesh.replicas)
     # The optimizer is never built on the devices, and its settings for a weight may not suit another layout.
     own = {"batch": {"size": rows, "microbatches": 1}, "optimizer": {"learning_rate": 0}}
-    return config.model_dump() | own | _ONE_DEVICE
+    data = changes.get("data")
+    if isinstance(data, dict) and data.get("format", config.data.format) != config.data.format:
+        own["loss"] = config.loss.model_dump(exclude={"dpo_beta", "reference", "z_weight"})  # They suit only its own.
+    return config.model_dump() | own | _ONE_DEVICE | {"lora": {}}  # Any adapters are merged.
 
 
 def _pretrained_settings(name: str, changes: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(changes.get("data"), dict) or not changes["data"].get("path"):
-        raise ValueError("data.path is not set. Name what to score, as in data.path=test.txt.")
+        raise ValueError("data.path is not set. Name what to score, as in data.path=test.txt, or give --tasks.")
     model = {"pretrained": name} | changes.get("model", {})
     settings = read_settings({"model": model, "output_dir": None}, [])
     seq_len = min(settings["model"].get("max_position_embeddings") or _SEQ_LEN, _SEQ_LEN)
@@ -249,25 +265,59 @@ def _trained_fraction(
     return float(np.minimum(longest_trained(trained, scored.hashes), scored.lengths).sum() / scored.tokens)
 
 
-def _score(
-    train_step: TrainStep, weights: CheckpointReader | PretrainedWeights, sources: dict[str, Source], ema: bool
-) -> Score:
-    stored = weights.manifest.kernel_choice if isinstance(weights, CheckpointReader) else None
+def _open_reference(
+    model: StoredModel,
+    config: Config,
+    train_step: TrainStep,
+    sources: Collection[Source],
+    tokenizer: Tokenizer | None,
+    held: contextlib.ExitStack,
+) -> Reference:
+    """By default the weights that the model was tuned from. A run on pairs has kept their scores of its own."""
+
+    def rows() -> Iterator[Packed]:
+        return (source.read_packed(index) for source in sources for index in range(len(source)))
+
+    table = ReferenceTable()
+    if isinstance(model, Checkpointed):
+        trained = stored_config(model.saved.manifest.config)
+        if trained.data.is_preference and (trained.loss.reference, trained.dtype) == (
+            config.loss.reference,
+            config.dtype,
+        ):
+            table = ReferenceTable(model.folder.reference)
+    reference = Reference(table, rows)
+    source = (config.loss.reference, None) if config.loss.reference else model.start()
+    if source is None and isinstance(model, Pretrained):
+        log.warning("Note     The model is its own reference, so every reward is 0. Name another with loss.reference.")
+    elif not reference.is_complete:
+        if source is None:
+            raise ValueError("The run began from random weights. Name a model to compare it with, as loss.reference.")
+        reference.open(source, train_step, tokenizer, held)
+    return reference
+
+
+def _score(train_step: TrainStep, model: StoredModel, sources: dict[str, Source], reference: Reference | None) -> Score:
+    stored = model.saved.manifest.kernel_choice if isinstance(model, Checkpointed) else None
     train_step, _ = with_chosen_kernels(train_step, stored, may_time=False)  # The times would include a backward pass.
-    if isinstance(weights, CheckpointReader):
-        state = weights.restore_model(train_step.state_spec, ema=ema)
-    else:
-        params, model_state = pretrained_stacks(train_step.pipe, weights)
-        state = TrainState(params, model_state, None)
+    if reference:
+        reference.fill_from_stored(train_step)
+    state = model.state(train_step)
+    if reference and not reference.is_complete:
+        reference.fill(train_step, state)
     size = train_step.spec.batch.size
-    rows = train_step.own_rows()
-    scores = {}
+    unit = "pairs" if reference else "tokens"
+    means = {}
     for name, source in sources.items():
-        batches = counting(held_out_batches(source, size, rows=rows), math.ceil(len(source) / size), "Scoring")
-        loss = train_step.weighted_loss(state, batches)
-        if not math.isfinite(loss):
-            raise FloatingPointError(f"The loss on {name} is {loss}. The model's weights may be ruined.")
-        scores[name] = {"loss": loss, "tokens": sum(map(source.target_count, range(len(source))))}
-    tokens = sum(own["tokens"] for own in scores.values())
-    loss = sum(own["loss"] * own["tokens"] for own in scores.values()) / tokens
-    return {"loss": loss, "tokens": tokens, "sources": scores}
+        batches = held_out_batches(source, size, rows=train_step.own_rows())
+        if reference:
+            batches = (batch._replace(rows=reference.table.attach(batch.rows)) for batch in batches)
+        means[name] = train_step.weighted_metrics(state, counting(batches, math.ceil(len(source) / size), "Scoring"))
+        if not math.isfinite(means[name]["loss"]):
+            raise FloatingPointError(f"The loss on {name} is {means[name]['loss']}. The model's weights may be ruined.")
+    counts = {name: sum(map(source.target_count, range(len(source)))) for name, source in sources.items()}
+    total = sum(counts.values())
+    overall = {
+        key: sum(means[name][key] * counts[name] for name in sources) / total for key in next(iter(means.values()))
+    }
+    return overall | {unit: total, "sources": {name: means[name] | {unit: counts[name]} for name in sources}}

@@ -11,4 +11,5 @@ from jaxmuon.training import export
 def run(arguments: Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # The run itself may be using the accelerators.
     with checking(), tidying_on_signals():
-        export(arguments.folder, arguments.out, dtype=arguments.dtype, step=arguments.step, ema=arguments.ema)
+        options = {name: getattr(arguments, name) for name in ("dtype", "step", "ema", "adapter")}
+        export(arguments.folder, arguments.out, **options)

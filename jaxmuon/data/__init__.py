@@ -2,6 +2,7 @@
 
 from jaxmuon.data.chat.chats import Chats, ChatSource, open_chats
 from jaxmuon.data.chat.formats import RESERVED_ARGUMENTS
+from jaxmuon.data.chat.pairs import Pairs, PairSource
 from jaxmuon.data.chat.records import ChatRules, find_chat_files
 from jaxmuon.data.chat.template import ChatTemplate
 from jaxmuon.data.files.finding import DEFAULT_TEXT_KEY, FoundFiles, find_files
@@ -16,10 +17,11 @@ from jaxmuon.data.sampling.batches import (
     read_ahead,
     share_out,
     shuffled_batches,
+    spaced_indices,
 )
 from jaxmuon.data.sampling.catalog import Catalog, Counts
 from jaxmuon.data.sampling.order import Cursor, all_cursors, samples_drawn, shuffle_seed
-from jaxmuon.data.sampling.packed import Packed, pack_text, stack
+from jaxmuon.data.sampling.packed import Packed, pack_text, stack, unstack
 from jaxmuon.data.sampling.sizes import BatchSizes
 from jaxmuon.data.sampling.sources import Packing, SampleSplit, Source
 from jaxmuon.data.text.cache import cached_corpora, open_text
@@ -63,6 +65,8 @@ __all__ = [
     "OwnRows",
     "Packed",
     "Packing",
+    "PairSource",
+    "Pairs",
     "Rows",
     "SampleSplit",
     "Samples",
@@ -91,7 +95,9 @@ __all__ = [
     "share_out",
     "shuffle_seed",
     "shuffled_batches",
+    "spaced_indices",
     "stack",
     "stream_decoded",
     "tokenizer_of_reader",
+    "unstack",
 ]

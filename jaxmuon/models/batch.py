@@ -22,6 +22,7 @@ class Batch(NamedTuple):
         weights: How much each target counts. Their mean over the whole batch is 1, so `mean(weights * losses)` adds up
             to the same weighted mean however the batch is cut among microbatches and devices.
         documents: The `positions` and `segment_ids` of packed documents, or None if each row is one sequence.
+        reference: For pairs, the reference model's log-probability of each reply, at the index of its segment.
 
     Example:
         >>> import jax.numpy as jnp
@@ -35,6 +36,7 @@ class Batch(NamedTuple):
     targets: Tokens
     weights: LossWeights
     documents: Documents | None = None
+    reference: Float[Array, "batch seq"] | None = None
 
 
 def with_mean_one(weights: LossWeights) -> LossWeights:

@@ -20,7 +20,15 @@ from jaxmuon.models.limits import Layers, Vocabulary
 from jaxmuon.models.settings import LossConfig, Settings
 from jaxmuon.models.tensors import Tensors
 
-__all__ = ["ModelConfig", "PipelineLayer", "abstract_model", "family_of", "is_from_model_code", "model_code"]
+__all__ = [
+    "SOURCE_FIELDS",
+    "ModelConfig",
+    "PipelineLayer",
+    "abstract_model",
+    "family_of",
+    "is_from_model_code",
+    "model_code",
+]
 
 Family = TypeVar("Family", bound="type[ModelConfig]")
 
@@ -49,6 +57,7 @@ class PipelineLayer:
             parameters that a token uses. An embedding costs 0.
         with_previous: Whether it must be on the same stage as the layer before.
         depth: The power of `optimizer.layer_decay` for its weights. By default, the number of layers after it.
+        frozen: Whether the weights that it is the first to use stay as they are, whatever the optimizer's settings.
 
     Example:
         >>> import optax
@@ -66,6 +75,7 @@ class PipelineLayer:
     cost: float | None = None
     with_previous: bool = False
     depth: int | None = None
+    frozen: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, nnx.Module):
@@ -102,6 +112,8 @@ class ModelConfig(Settings):
     """Further names under which `config.json` files give this architecture."""
     keeps_documents_apart: ClassVar[bool] = False
     """Whether its attention and positions follow `batch.documents`. Only then may several chats share a row."""
+    learns_preferences: ClassVar[bool] = False
+    """Whether its loss is DPO's when it is given a `PreferenceLoss`."""
 
     model_type: str
     pretrained: Annotated[str, Field(min_length=1)] | None = None

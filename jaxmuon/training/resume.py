@@ -40,6 +40,7 @@ class ResumePoint(NamedTuple):
         updates: Those that the weights have had, by any earlier runs too.
         moments_since: For each weight that was trained, the updates before its moments began.
         data_state: How far the checkpoint's run had read its data.
+        keeps_optimizer: False for a branch with other adapters or another kind of loss, which takes the weights alone.
     """
 
     step: int = 0
@@ -47,6 +48,7 @@ class ResumePoint(NamedTuple):
     updates: int = 0
     moments_since: Mapping[str, int] = {}
     data_state: DataState | None = None
+    keeps_optimizer: bool = True
 
     @property
     def own_checkpoint(self) -> CheckpointReader | None:
@@ -64,7 +66,7 @@ class ResumePoint(NamedTuple):
 
     def schedule(self, config: Config, total_steps: int) -> Schedule:
         """A parent's own schedule goes on, unless it had finished. Any other begins with the branch."""
-        if self.checkpoint is None:
+        if self.checkpoint is None or not self.keeps_optimizer:
             return Schedule(total_steps)
         manifest = self.checkpoint.manifest
         stored = stored_config(manifest.config)
@@ -152,7 +154,10 @@ def find_resume_point(config: Config, folder: RunFolder) -> Iterator[ResumePoint
                         f"{saved.path} may be ruined, as a number was not finite. Set init_from to an earlier one."
                     )
                 point = _point_at(saved, RunFolder(path), is_own=False)
-                check_can_branch(point.changes(settings))
+                parent = stored_config(saved.manifest.config)
+                if not parent.lora.is_like(config.lora) or parent.data.is_preference != config.data.is_preference:
+                    point = point._replace(updates=0, moments_since={}, keeps_optimizer=False)
+                check_can_branch(point.changes(settings), keeps_optimizer=point.keeps_optimizer)
                 _check_ramp_is_new(config, saved)
         if config.init_from:
             advice = "Name one that stays, as in RUN/checkpoints/STEP."

@@ -48,6 +48,8 @@ class RunFolder:
         self.model_files = path / "pretrained-files"
         self.tokens = self.local / "cache" / "tokens"
         self.documents = path / "documents"
+        self.base = path / "base"
+        self.reference = path / "reference.npz"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

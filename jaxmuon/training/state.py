@@ -18,13 +18,15 @@ Stacks = dict[str, Any]
 class TrainState(NamedTuple):
     """`params` are float32. `model_state` is the model's other variables, such as expert biases.
 
-    The `average` is that of the `params` under `optimizer.ema`.
+    The `average` is that of the `params` under `optimizer.ema`. Under LoRA the `params` are the adapters, and the
+    `base` is the frozen weights, in the dtype that layers see. No checkpoint holds those.
     """
 
     params: Stacks
     model_state: Stacks
     optimizer: Any
     average: Stacks | None = None
+    base: Stacks | None = None
 
 
 class StateSpec(NamedTuple):
@@ -59,8 +61,8 @@ def update_count(optimizer_state: Mapping[str, Any]) -> Int[Array, ""]:
 
 
 def to_parts(state: TrainState) -> Parts:
-    return split_into_parts(state, state.params | state.model_state)
+    return split_into_parts(state._replace(base=None), state.params | state.model_state)
 
 
 def from_parts(parts: Parts, like: TrainState) -> TrainState:
-    return join_parts(parts, like, like.params | like.model_state)
+    return join_parts(parts, like._replace(base=None), like.params | like.model_state)._replace(base=like.base)

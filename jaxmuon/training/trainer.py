@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmuon.data import Packed
 from jaxmuon.models import ModelConfig
-from jaxmuon.models.hf import PretrainedWeights, companion_files, pretrained_config, with_special_tokens
+from jaxmuon.models.hf import companion_files, pretrained_config, with_special_tokens
 from jaxmuon.training.checkpoint.health import GoodStep, loss_spike_warning, non_finite
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.save import CheckpointWriter
@@ -38,8 +40,9 @@ from jaxmuon.training.cluster.sync import (
 from jaxmuon.training.config.files import ConfigSource, dotted, load_config, outline_layout
 from jaxmuon.training.config.settings import Config
 from jaxmuon.training.config.specs import DataSpec, data_spec, step_spec
-from jaxmuon.training.initial_state import compile_and_initialize, load_pretrained_state, restore_finite
+from jaxmuon.training.initial_state import InitialState, compile_and_initialize, restore_finite
 from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.inputs.reference import ReferenceTable
 from jaxmuon.training.inputs.sources import check_has_path
 from jaxmuon.training.kernels.choice import with_chosen_kernels
 from jaxmuon.training.loop import NOT_FINITE, Intervals, Loop, LossSpike, Outcome
@@ -49,6 +52,7 @@ from jaxmuon.training.monitoring.services import TrackedRun, check_installed
 from jaxmuon.training.monitoring.speed import Speedometer
 from jaxmuon.training.monitoring.trackers import CallbackTracker, StepCallback, Tracker, Trackers
 from jaxmuon.training.planning.limits import check_fits
+from jaxmuon.training.reference import Reference
 from jaxmuon.training.reporting import open_trackers
 from jaxmuon.training.resume import find_resume_point
 from jaxmuon.training.run_folder import RunFolder
@@ -58,6 +62,7 @@ from jaxmuon.training.step.ramp import RampedStep
 from jaxmuon.training.step.schedules import updates_before_decay
 from jaxmuon.training.step.train_step import CompiledStep, TrainStep
 from jaxmuon.training.step.validation import Validation
+from jaxmuon.training.stored_model import Checkpointed
 
 
 def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = None) -> Path:
@@ -142,14 +147,13 @@ class Trainer:
         with raise_on_all_hosts():
             start.check_budget(spec, config.budget, start.changes(self._checkpoint_settings), folder)
             self._train_step = TrainStep(spec, layout, mesh, start.updates, start.moments_since)
-            if start.checkpoint:
+            if start.checkpoint and start.keeps_optimizer:
                 start.checkpoint.check_matches(self._train_step.state_spec, is_own=bool(start.own_checkpoint))
             check_fits(self._train_step)
-        with main_process_first(folder.path):  # Where hosts share the hub's cache, it downloads for all.
-            self._pretrained = None
+        self._initial = InitialState(start, spec, folder)
+        with main_process_first(folder.path):
             self._model_files = start.parents_model_files(config)
             if config.model.pretrained and not start.checkpoint:
-                self._pretrained = PretrainedWeights(config.model.pretrained, config.model)
                 self._model_files = _pretrained_model_files(config.model.pretrained, config.model)
 
         self._data = data = data or self._open_data(data_spec(config))
@@ -157,7 +161,8 @@ class Trainer:
         rows = self._train_step.own_rows()
         with raise_on_all_hosts():
             scored = data.held_out_by_name, data.validation
-            self._validation = Validation(*scored, config.batch.size, config.eval.batches, rows)
+            unit = "pairs" if config.data.is_preference else "tokens"
+            self._validation = Validation(*scored, config.batch.size, config.eval.batches, rows, unit)
         saving = config.checkpoint
         self._intervals = Intervals(config.eval.every, saving.every, saving.keep_every, self._last_stable_step())
         self._keep = saving.keep
@@ -165,6 +170,10 @@ class Trainer:
         self._rollbacks = list(start.own_checkpoint.manifest.rollbacks) if start.own_checkpoint else []
         self._batch_sizes = config.batch_sizes
         self._tracker_names = config.trackers
+        self._reference = None
+        if config.data.is_preference and start.step < self._total_steps:
+            with main_process_first(folder.path):
+                self._reference = self._open_reference(config.loss.reference)
 
     def train(self, *, profile: bool = False, on_step: StepCallback | None = None) -> int:
         """Trains to the last step, from the latest checkpoint. Returns the signal that stopped it, or 0."""
@@ -174,6 +183,7 @@ class Trainer:
         self._log_run_summary()
         if is_main_process():
             self._prepare_folder()
+        self._initial.prepare()
         callback = CallbackTracker(on_step)
         with caching_programs():
             last, stop = self._run(callback, profile)
@@ -194,12 +204,16 @@ class Trainer:
         self._train_step, kernels = with_chosen_kernels(self._train_step, own.manifest.kernel_choice if own else None)
         done = self._start.step
         last_good = own.manifest.good_step if own else None
-        checkpoint = self._start.checkpoint
+        checkpoint = None
         if own and own.manifest.ruined and last_good and self._may_roll_back_to(last_good.step):
             checkpoint = self._roll_back(LossSpike(done, last_good, NOT_FINITE))
             done = checkpoint.step
+        if self._reference:
+            self._reference.fill_from_stored(self._train_step)
         with timing_compilation():
             program, state = self._compile_and_load(checkpoint)
+        if self._reference:
+            self._complete_reference(self._reference, state)
         program = RampedStep(self._train_step, program)
         first_metrics = self._score_before_training(state)
         with deferred_signals(lambda: callback.error is not None) as pending_signal:
@@ -218,13 +232,14 @@ class Trainer:
                     checkpoint = self._roll_back(spike)
                 del state  # The devices have no room for two.
                 done = checkpoint.step
-                state = restore_finite(checkpoint, self._train_step)
+                state = self._initial.restore(checkpoint, self._train_step)
 
     def _loop(self, done: int, last_good: GoodStep | None) -> Loop:
         skipped = sum(self._rollbacks)
+        batches: Any = self._data.batches(self._train_step.own_rows, skipped)
         return Loop(
             self._train_step,
-            self._data.batches(self._train_step.own_rows, skipped),
+            batches.map(self._reference.table.attach) if self._reference else batches,
             self._validation,
             self._intervals,
             data_after=functools.partial(self._data.after, skipped=skipped),
@@ -264,6 +279,29 @@ class Trainer:
         check_same(data.summary(), "Give every process the same data.path, with the same files in it.")
         return data
 
+    def _open_reference(self, name: str | None) -> Reference:
+        """Without a `name` it is the run's starting weights, which a new run has at hand."""
+        own = self._start.own_checkpoint
+        reference = Reference(ReferenceTable(self._folder.reference if own else None), self._pairs_ahead)
+        if not reference.is_complete and (name or own):
+            source = (name, None) if name else own and Checkpointed(self._folder, own).start()
+            reference.open(source, self._train_step, self._data.tokenizer, self._parent_lock)
+        return reference
+
+    def _pairs_ahead(self) -> Iterator[Packed]:
+        if self._most_rollbacks:  # It may skip to any.
+            return itertools.chain(self._data.all_samples(), self._validation.samples())
+        # The loop checks a loss on its latest batch, or in a ramp on the first full one.
+        steps = range(max(self._start.step - 1, 0), max(self._total_steps, self._batch_sizes.ramp_steps + 1))
+        return itertools.chain(self._data.samples_in(steps, sum(self._rollbacks)), self._validation.samples())
+
+    def _complete_reference(self, reference: Reference, state: TrainState) -> None:
+        if not reference.is_complete:
+            reference.fill(self._train_step, state)
+        if is_main_process():
+            reference.table.save(self._folder.reference)
+        self._validation.map_rows(reference.table.attach)
+
     def _last_stable_step(self) -> int | None:
         spec = self._train_step.spec
         updates = updates_before_decay(spec.optimizer, self._total_steps)
@@ -291,7 +329,7 @@ class Trainer:
         spec = train_step.spec
         start = self._start
         warmup_steps = spec.optimizer.warmup_steps
-        summary.log_model(spec, train_step.model.parameter_count)
+        summary.log_model(spec, train_step.model.parameter_count, train_step.model.adapter_count)
         summary.log_devices(train_step.layout, train_step.mesh)
         summary.log_data(
             self._data.descriptions(self._total_steps), self._data.warnings, self._data.tokenizer, spec.batch.is_chat
@@ -322,20 +360,15 @@ class Trainer:
                 log.info(f"There is no checkpoint, so the metrics so far go to {folder.set_metrics_aside()}.")
         self._data.drop_unused_tokens()
 
-    def _compile_and_load(self, checkpoint: CheckpointReader | None) -> tuple[CompiledStep, TrainState]:
+    def _compile_and_load(self, rolled_back_to: CheckpointReader | None) -> tuple[CompiledStep, TrainState]:
         train_step = self._train_step
-        if checkpoint:
-            state = restore_finite(checkpoint, train_step)
-            self._parent_lock.close()
-        elif self._pretrained:
-            state = load_pretrained_state(self._pretrained, train_step)
-        else:
-            return compile_and_initialize(train_step)
-        return train_step.compile_step(), state
+        state = self._initial.restore(rolled_back_to, train_step) if rolled_back_to else self._initial.load(train_step)
+        self._parent_lock.close()
+        return compile_and_initialize(train_step) if state is None else (train_step.compile_step(), state)
 
     def _score_before_training(self, state: TrainState) -> dict[str, float]:
         """For weights that were trained elsewhere."""
-        if not (self._start.parent_checkpoint or self._pretrained):
+        if not self._initial.is_trained:
             return {}
         scores = self._validation.score(self._train_step, state)
         for line in self._validation.describe(scores, " before training"):
@@ -347,7 +380,10 @@ class Trainer:
         milestones = self._milestones()
         spec = self._train_step.state_spec
         settings = self._checkpoint_settings
-        return CheckpointWriter(folder, spec, settings, self._keep, self._lineage, milestones, kernels, self._rollbacks)
+        base = self._initial.base and self._initial.base.source
+        return CheckpointWriter(
+            folder, spec, settings, self._keep, self._lineage, milestones, kernels, self._rollbacks, base
+        )
 
     @contextlib.contextmanager
     def _running_steps(

@@ -16,6 +16,7 @@ from jaxmuon.cli import main
 from jaxmuon.data import ByteTokenizer, load_tokenizer, stream_decoded
 from jaxmuon.data.tokenizers.decoding import encode_prompt
 from jaxmuon.models import load_pretrained
+from jaxmuon.models.generation import stopping_of
 from jaxmuon.training import export
 
 END = {"id": 255, "content": "<end>", "special": True}
@@ -205,3 +206,69 @@ def test_mistakes_are_named(flags, message, folder, command):
 def test_a_missing_tokenizer_is_named(name, data_dir, command):
     with pytest.raises(SystemExit, match=r"needs a tokenizer|has no tokenizer"):
         command(data_dir / name)
+
+
+@pytest.fixture
+def from_file(tmp_path, capsys):
+    def run(model, name, content, *flags):
+        (tmp_path / name).write_bytes(content)
+        capsys.readouterr()
+        main(["generate", str(model), "--prompts", str(tmp_path / name), "--max-tokens", "3", *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_each_prompt_of_a_file_goes_on_as_it_would_alone(folder, command, from_file):
+    prompts = ["a", "the longest of all", "é 12", "bcd", "0"]
+    alone = [command(folder, "--max-tokens", "3", prompt=prompt).out.removesuffix("\n") for prompt in prompts]
+    assert len(set(alone)) > 2
+    as_saved_on_windows = "\ufeff" + "\r\n".join(prompts) + "\r\n\r\n"
+    lines = from_file(folder, "a.txt", as_saved_on_windows.encode(), "--json", "batch.size=3").splitlines()
+    assert [(x["prompt"], x["completion"]) for x in map(json.loads, lines)] == list(zip(prompts, alone, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["deepseek_v32", "qwen3_moe"])
+def test_a_mesh_writes_what_one_device_does(case, data_dir, tmp_path, from_file, monkeypatch):
+    folder = with_files(shutil.copytree(data_dir / "families" / case, tmp_path / "model"), ByteTokenizer().files)
+    expected = from_file(folder, "a.txt", b"12\n3 + 45\n")
+    loaded = []
+    monkeypatch.setattr("jaxmuon.inference.text_model.stopping_of", lambda x: loaded.append(x) or stopping_of(x))
+    assert from_file(folder, "a.txt", b"12\n3 + 45\n", "mesh={stage: 2, data: 2, tensor: 2}") == expected
+    first, last = (block.self_attn.o_proj.kernel[...] for block in loaded[0].layers)
+    assert first.devices().isdisjoint(last.devices())
+    assert first.addressable_shards[0].data.size == first.size // 2
+
+
+def test_a_file_of_chats_gives_the_template_its_arguments(folder, chat_files, from_file, scripted):
+    with_files(folder, chat_files | {"chat_template.jinja": b"{{ '?' if think else '!' }}" + TEMPLATE.encode()})
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
+    records = ["plain", {"messages": messages}, {"prompt": "p", "chat_template_kwargs": {"think": False}}]
+    seen = scripted([10, 255] * 3)
+    content = "\n".join(map(json.dumps, records)).encode()
+    out = from_file(folder, "a.jsonl", content, "--chat", "batch.size=1", "data.chat_template_kwargs.think=true")
+    assert [bytes(tokens) for tokens in seen[::2]] == [b"?u:plaina:", b"?s:su:qa:", b"!u:pa:"]
+    assert out == "\\n\n" * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("a.txt", b"\n", "", "has no prompts"),
+        ("a.txt", b"a\n\xff", "", "line 2"),
+        ("a.txt", b'{"prompt": "a"}', "", r"Name the file \*.jsonl"),
+        ("a.txt", b"a\n" + b"b" * 30, "", "line 2: The model has 24 positions"),
+        ("a.jsonl", b'"a"\n{"question": "a"}', "", "line 2 must be a string"),
+        ("a.jsonl", b'{"messages": [{"role": "assistant", "content": "a"}]}', "", "nothing to answer"),
+        ("a.csv", b"prompt\na", "", "must be a text file"),
+        ("a.txt", b"a", "steps=3", "steps is not a setting of this command"),
+        ("a.txt", b"a", "dtype=float8", "dtype is 'float8'"),
+        ("a.txt", b"a", "mesh.stage=8", "only 4 layers"),
+        ("a.txt", b"a", "data.chat_template_kwargs.a=1", "Add --chat"),
+        ("a.txt", b"a", "--chat data.chat_template_kwargs.a=1", "which the chat template does not read"),
+    ],
+)
+def test_mistakes_in_a_file_or_a_setting_are_named(folder, chat_files, from_file, name, content, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        from_file(with_files(folder, chat_files), name, content, *flags.split())

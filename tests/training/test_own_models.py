@@ -192,7 +192,7 @@ def test_dropout_differs_between_steps_and_is_off_in_evaluation(tmp_path):
         train_step, tokens = step_of(config), np.arange(36, dtype=np.int32).reshape(4, 9)
         state, first = train_step.step(train_step.init(), tokens)
         return (
-            float(train_step.evaluate(state, tokens)),
+            float(train_step.evaluate(state, tokens)["loss"]),
             float(first["loss"]),
             float(train_step.step(state, tokens)[1]["loss"]),
         )

@@ -31,13 +31,18 @@ from jaxmuon.io.writing import write_atomic
 
 
 def write_chats(
-    files: Mapping[Path, FileKind], tokenizer: Tokenizer, rules: ChatRules, today: datetime.date | None, prefix: Path
+    files: Mapping[Path, FileKind],
+    tokenizer: Tokenizer,
+    rules: ChatRules,
+    today: datetime.date | None,
+    prefix: Path,
+    kind: "type[ChatWriter]",
 ) -> None:
     for suffix in (".npz", ".bin"):
         prefix.with_suffix(suffix).unlink(missing_ok=True)
-    writer = _ChatWriter(ChatTemplate(tokenizer, today), rules)
+    writer = kind(ChatTemplate(tokenizer, today), rules)
     source = f"{next(iter(files))}{' or the files after it' if len(files) > 1 else ''}"
-    with reading_with_progress(files, functools.partial(read_chats, rules=rules)) as chats:
+    with reading_with_progress(files, functools.partial(kind.read, rules=rules)) as chats:
         write_pair(prefix, writer.stored_runs(chats, source), 2 * tokenizer.size, identify(tokenizer))
     notes = describe_warnings(writer.warnings) + (f"; the template's date is {today}" if today else "")
     if not writer.learns_to_stop:
@@ -47,13 +52,15 @@ def write_chats(
         np.savez(file, hashes=np.frombuffer(writer.hashes, np.uint64), notes=notes, **columns)
 
 
-class _ChatWriter:
+class ChatWriter:
     """Turns chats into runs of tokens, and notes what the summary says of them.
 
     Attributes:
         hashes: For each sequence, that of its chat.
         columns: For each sequence its `chat_numbers`, and for each trained turn its `turn_sequences` and `turn_edges`.
     """
+
+    read = staticmethod(read_chats)
 
     def __init__(self, template: ChatTemplate, rules: ChatRules) -> None:
         template.check_reads(rules.template_kwargs, "data.chat_template_kwargs")
@@ -68,7 +75,7 @@ class _ChatWriter:
     def stored_runs(self, chats: Iterable[Chat], source: str) -> Iterator[tuple[Ids, bool]]:
         sequences = length = 0
         edges = []  # Where the sequence's trained stretches start and end.
-        for transcript, run in encode_transcripts(self._template, self._transcripts(chats)):
+        for transcript, run in self._runs(chats):
             edges += (length + _changes(run, was_trained=len(edges) % 2 == 1)).tolist()
             length += len(run.ids)
             yield 2 * run.ids + run.trained, run.is_last
@@ -83,6 +90,9 @@ class _ChatWriter:
             edges = []
         if not sequences:
             raise ValueError(f"No chat in {source} has an assistant turn to train{describe_warnings(self.warnings)}.")
+
+    def _runs(self, chats: Iterable[Chat]) -> Iterator[tuple[Transcript, Run]]:
+        return encode_transcripts(self._template, self._transcripts(chats))
 
     def _transcripts(self, chats: Iterable[Chat]) -> Iterator[Transcript]:
         number = 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from jaxmuon.data.chat.cache import write_chats
+from jaxmuon.data.chat.cache import ChatWriter, write_chats
 from jaxmuon.data.chat.masks import Mask
 from jaxmuon.data.chat.records import ChatRules
 from jaxmuon.data.chat.template import find_templates
@@ -38,6 +38,9 @@ class Chats:
         notes: The end of a line about the source.
     """
 
+    noun = "chat"
+    writer = ChatWriter
+
     def __init__(self, prefix: Path, date: datetime.date | None) -> None:
         prefix.with_suffix(RECORD_SUFFIX).stat()  # Without that, damage could not be seen.
         self._stream = Corpus([open_pair(prefix.with_suffix(".idx"), prefix.parent)])
@@ -49,6 +52,7 @@ class Chats:
             self._turn_starts, self._turn_ends = summary["turn_edges"].reshape(-1, 2).T
         self.date = date
         self._starts = self.catalog.starts
+        self._turn_rooms = self._turn_ends - 1  # The shortest row that holds each.
 
     @property
     def digest(self) -> str:
@@ -73,7 +77,7 @@ class Chats:
 
     def fitting_lengths(self, seq_len: int) -> Counts:
         """Each sequence up to the end of its last turn that a row has room for, which may be none."""
-        fits = self._turn_ends - 1 <= seq_len
+        fits = self._turn_rooms <= seq_len
         lengths = np.zeros(len(self.catalog), np.int64)
         np.maximum.at(lengths, self._turn_sequences[fits], self._turn_ends[fits])
         return lengths
@@ -85,10 +89,10 @@ class Chats:
 
     def seq_len_for(self, dropped_fraction: float) -> int:
         """The shortest row that drops no more than this share."""
-        longest_first = np.argsort(-self._turn_ends)
+        longest_first = np.argsort(-self._turn_rooms)
         dropped = np.cumsum((self._turn_ends - self._turn_starts)[longest_first])
         first_kept = np.searchsorted(dropped[:-1], dropped_fraction * dropped[-1], "right")
-        return int(self._turn_ends[longest_first[first_kept]]) - 1
+        return int(self._turn_rooms[longest_first[first_kept]])
 
     def token_counts(self, vocab_size: int) -> Int[np.ndarray, " vocab"]:
         """Of the trained ones."""
@@ -141,22 +145,21 @@ def open_chats(
     cache: Path,
     rules: ChatRules = _TODAYS_RULES,
     date: datetime.date | None = None,
+    kind: type[Chats] = Chats,
 ) -> Chats:
     """Tokenises the chats in `files`, unless the folder `cache` has them whole. `date` is by default today's."""
     prints_date = any("strftime_now" in source for source in find_templates(tokenizer.files).values())
     date = (date or _today()) if prints_date else None
-    prefix = cache / _cache_key(files, tokenizer, rules, date, cache)
+    prefix = cache / _cache_key(files, tokenizer, f"{kind.noun}s {json.dumps(rules, sort_keys=True)} {date}", cache)
     with contextlib.suppress(FileNotFoundError, *DAMAGED_ARCHIVE):
-        return Chats(prefix, date)
-    write_chats(files, tokenizer, rules, date, prefix)
-    return Chats(prefix, date)
+        return kind(prefix, date)
+    write_chats(files, tokenizer, rules, date, prefix, kind.writer)
+    return kind(prefix, date)
 
 
-def _cache_key(
-    files: Mapping[Path, FileKind], tokenizer: Tokenizer, rules: ChatRules, date: datetime.date | None, cache: Path
-) -> str:
+def _cache_key(files: Mapping[Path, FileKind], tokenizer: Tokenizer, rules: str, cache: Path) -> str:
     """A hash of everything that the tokens depend on."""
-    digest = hashlib.sha256(f"chats {json.dumps(rules, sort_keys=True)} {date}".encode())
+    digest = hashlib.sha256(rules.encode())
     for name, content in sorted(tokenizer.files.items()):
         digest.update(name.encode() + hashlib.sha256(content).digest())
     for kind, content in zip(files.values(), file_hashes(files, cache), strict=True):

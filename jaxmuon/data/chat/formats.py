@@ -13,16 +13,16 @@ Fields = dict[str, Any]
 EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 
-_LISTS = ("messages", "conversations", "conversation")
+LISTS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt")
 _COMPLETION = ("prompt", "completion")
 _ALPACA = ("instruction", "output", "input", "history")
 _PREFERENCE = ("chosen", "rejected")
-_REPLIES = (*_PREFERENCE, "completion", "output", "response", "answer")
+REPLIES = (*_PREFERENCE, "completion", "output", "response", "answer")
 _BESIDE_AN_INSTRUCTION = ("context", "reasoning")
 _READ = (
-    *_LISTS,
-    *_REPLIES,
+    *LISTS,
+    *REPLIES,
     *_BESIDE_AN_INSTRUCTION,
     *_SYSTEMS,
     *_COMPLETION,
@@ -54,9 +54,10 @@ def is_read(name: str) -> bool:
 
 
 def check_has_chat(names: Collection[str], where: str) -> None:
-    forms = [*([name] for name in _LISTS), _COMPLETION, _ALPACA[:2]]
+    forms = [*([name] for name in LISTS), _COMPLETION, _ALPACA[:2]]
     if not any(all(name in names for name in form) for form in forms):
         advice = " For plain text, set data.format=text." if "text" in names else ""
+        advice += " For pairs, set data.format=preference." if "rejected" in names else ""
         raise ValueError(
             f"{where} has no 'messages', but {[name[:40] for name in names][:10]}. A chat is a record such as "
             f"{EXAMPLE}, or has 'conversations', 'prompt' and 'completion', or 'instruction' and 'output'.{advice}"
@@ -74,7 +75,7 @@ def standard_record(record: Fields, ignored: Collection[str], where: str) -> Fie
         return _plain_completion(record, where)
     messages = [_standard_turn(turn, ignored, f"{where}: message {n}") for n, turn in enumerate(turns, 1)]
     messages[:untrained] = [message | {"weight": 0} for message in messages[:untrained]]
-    reply = next((name for name in _REPLIES if record.get(name)), None)
+    reply = next((name for name in REPLIES if record.get(name)), None)
     if reply and messages and messages[-1].get("role") != "assistant":
         raise ValueError(f"{where} has its last reply in {reply!r}. Add it to the messages, or {ignoring(reply)}.")
     return {
@@ -99,7 +100,7 @@ def _pop_turns(record: Fields, where: str) -> tuple[list[Fields] | None, int]:
 
     A list of messages goes before the other forms, whose fields many sets also keep beside one.
     """
-    for name in _LISTS:
+    for name in LISTS:
         if name in record:
             return objects(record.pop(name), f"{where}: {name!r}"), 0
     for name in _BESIDE_AN_INSTRUCTION:

@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,32 +57,39 @@ def find_chat_files(names: Sequence[str], *, is_resumed: bool = False) -> FoundF
 
 def read_chats(path: Path, kind: FileKind, file: BinaryIO, rules: ChatRules) -> Iterator[Chat]:
     """Streams a file's chats in order, and may close `file` at the end."""
-    if kind not in _CHAT_KINDS:
-        raise _no_chats_in(path)
-    if kind == "json":
-        with decoding_text(path, file) as decoded:
-            for where, record in json_records(path, decoded, JSON):
-                yield _chat(record, where, rules)
-        return
-    from jaxmuon.data.files.tables import table_records  # pyarrow takes a while, and most runs need none.
 
     def choose_columns(names: list[str]) -> list[str]:
         check_has_chat(names, str(path))
         return [name for name in names if is_read(name) and name not in rules.ignored_fields]
 
+    return (as_chat(record, where, rules) for where, record in read_records(path, kind, file, choose_columns))
+
+
+def read_records(
+    path: Path, kind: FileKind, file: BinaryIO, choose_columns: Callable[[list[str]], list[str]]
+) -> Iterator[tuple[str, Any]]:
+    """Each with its place, for errors."""
+    if kind not in _CHAT_KINDS:
+        raise _no_chats_in(path)
+    if kind == "json":
+        with decoding_text(path, file) as decoded:
+            yield from json_records(path, decoded, JSON)
+        return
+    from jaxmuon.data.files.tables import table_records  # pyarrow takes a while, and most runs need none.
+
     for where, record in table_records(path, kind, file, choose_columns):
         # A column has one type, so each object in it has the keys of all the others, with nulls.
-        yield _chat({key: _without_nulls(value) for key, value in record.items()}, where, rules)
+        yield where, {key: _without_nulls(value) for key, value in record.items()}
 
 
 def _no_chats_in(path: Path) -> ValueError:
     return ValueError(
-        f"{path} is not named as JSON Lines, JSON, Parquet or Arrow, which data.format=chat reads. "
-        f"Each line of a .jsonl file is a chat, such as {EXAMPLE}. For plain text, set data.format=text."
+        f"{path} is not named as JSON Lines, JSON, Parquet or Arrow, in which chats and pairs are read. "
+        f"Each line of a .jsonl file is a record, such as {EXAMPLE}. For plain text, set data.format=text."
     )
 
 
-def _chat(record: object, where: str, rules: ChatRules) -> Chat:
+def as_chat(record: object, where: str, rules: ChatRules) -> Chat:
     if not isinstance(record, dict):
         raise ValueError(f"{where} is not a JSON object. Each record must be one, such as {EXAMPLE}.")
     if rules.reader == READER:

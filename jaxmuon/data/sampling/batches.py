@@ -24,6 +24,7 @@ __all__ = [
     "read_ahead",
     "share_out",
     "shuffled_batches",
+    "spaced_indices",
 ]
 
 Samples = Int[np.ndarray, "batch seq_and_last_target"]
@@ -102,8 +103,8 @@ def held_out_batches(
     source: Source, size: int, most: int | None = None, rows: OwnRows = _ALL
 ) -> Iterator[WeightedBatch]:
     """Every sample once, or the `most` that are wanted, evenly spaced. Rows that fill the last batch do not count."""
-    count = len(source) if most is None else min(most, len(source))
-    indices = [i * len(source) // count for i in range(count)]
+    indices = spaced_indices(source, most)
+    count = len(indices)
     targets = [source.target_count(index) for index in indices]
     total = max(sum(targets), 1)
     for start in range(0, count, size):
@@ -113,6 +114,11 @@ def held_out_batches(
         yield WeightedBatch(
             batch._replace(weights=batch.weights * (own < count)[:, None]), own_targets / total, own_targets
         )
+
+
+def spaced_indices(source: Source, most: int | None) -> list[int]:
+    count = len(source) if most is None else min(most, len(source))
+    return [i * len(source) // count for i in range(count)]
 
 
 def share_out(samples: int, sources: Sequence[Source]) -> list[int]:

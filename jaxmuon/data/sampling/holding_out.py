@@ -12,7 +12,7 @@ from jaxtyping import Bool
 
 from jaxmuon.data.sampling.catalog import Catalog, Counts, Hashes, first_index
 
-__all__ = ["History", "Split", "hold_out", "longest_trained", "trainable", "unseen_from"]
+__all__ = ["History", "Split", "hold_out", "hold_out_groups", "longest_trained", "trainable", "unseen_from"]
 
 _SMALLEST_INHERITANCE = 0.1  # Of the share that is asked for. Less is a few stray copies, or a source that has grown.
 
@@ -59,6 +59,20 @@ def hold_out(catalog: Catalog, share: float, seq_len: int | None, history: Histo
         last = order[(still_wanted > 0) & (still_wanted <= unseen[order])]
         seen[last] = catalog.lengths[last] - taken[last] + 1
     return Split(taken > 0, seen)
+
+
+def hold_out_groups(catalog: Catalog, groups: Hashes, share: float, history: History) -> Split:
+    """The same for whole `groups`, such as all pairs with one prompt. One counts as its members have in the past."""
+
+    def groups_of(is_member: Bool[np.ndarray, " documents"]) -> Catalog:
+        return Catalog(groups[is_member], np.ones(np.count_nonzero(is_member), np.int64))
+
+    was_trained = longest_trained(history.trained, catalog.hashes) > 0
+    was_held_out = longest_trained(history.held_out, catalog.hashes) > 0
+    usable = groups_of(catalog.lengths > 0)
+    split = hold_out(usable, share, None, History([groups_of(was_trained)], [groups_of(was_held_out)], history.shares))
+    is_held_out = (catalog.lengths > 0) & (first_index(usable.hashes[split.is_held_out], groups) >= 0)
+    return Split(is_held_out, np.zeros_like(catalog.lengths))
 
 
 def trainable(catalog: Catalog, limits: Sequence[Catalog]) -> Counts:

@@ -8,20 +8,24 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
-__all__ = ["Packed", "pack_text", "stack"]
+__all__ = ["Packed", "pack_text", "stack", "unstack"]
 
 PADDING = -1
 Ids = Integer[np.ndarray, " _length"]
 
 
 class Packed(NamedTuple):
-    """One row or a batch. `weights` are those of the targets. Without `segment_ids`, a row is one sequence."""
+    """One row or a batch. `weights` are those of the targets. Without `segment_ids`, a row is one sequence.
+
+    Pairs get a `reference` before they are scored: a log-probability for each segment, at the index of its number.
+    """
 
     tokens: Int[np.ndarray, "*rows seq"]
     targets: Int[np.ndarray, "*rows seq"]
     weights: Float[np.ndarray, "*rows seq"]
     positions: Int[np.ndarray, "*rows seq"] | None
     segment_ids: Int[np.ndarray, "*rows seq"] | None
+    reference: Float[np.ndarray, "*rows seq"] | None = None
 
 
 def pack(sequences: Iterable[tuple[Ids, Bool[np.ndarray, " _length"]]], seq_len: int) -> Packed:
@@ -52,6 +56,10 @@ def pack_text(documents: Iterable[Ids], seq_len: int) -> Packed:
 
 def stack(rows: Sequence[Packed]) -> Packed:
     return Packed._make(None if column[0] is None else np.stack(column) for column in zip(*rows, strict=True))
+
+
+def unstack(batch: Packed) -> list[Packed]:
+    return [Packed._make(None if column is None else column[n] for column in batch) for n in range(len(batch.tokens))]
 
 
 def best_fit(sizes: Int[np.ndarray, " items"], capacity: int) -> Int[np.ndarray, " items"]:

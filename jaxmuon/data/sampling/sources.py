@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from jaxmuon.data.sampling.catalog import Catalog, Counts
 from jaxmuon.data.sampling.packed import Packed, best_fit
 
-Packing = Literal["stream", "best_fit", "one_a_row"]
+Packing = Literal["stream", "best_fit", "one_a_row", "pairs"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class SampleSplit:
         catalog: The documents of text, or the sequences of chats.
         seq_len: The targets that a sample has room for.
         packing: Text is a `stream`, in which sample i starts at token `i * seq_len` and has one token more than that.
-            A chat's sequence lies whole in one row.
+            A chat's sequence lies whole in one row, and `pairs` of neighbours share theirs.
     """
 
     catalog: Catalog
@@ -40,6 +40,8 @@ class SampleSplit:
         """Each sequence's row."""
         if self.packing == "one_a_row":
             return np.arange(len(self.catalog))
+        if self.packing == "pairs":
+            return best_fit((self.catalog.lengths - 1).reshape(-1, 2).sum(1), self.seq_len).repeat(2)
         return best_fit(self.catalog.lengths - 1, self.seq_len)
 
     def is_like(self, other: "SampleSplit") -> bool:

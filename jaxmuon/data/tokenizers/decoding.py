@@ -54,6 +54,13 @@ def stream_decoded(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable
                 yield text
 
 
+def decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    """As transformers does it for a text on its own, without special tokens."""
+    core, _ = _load(tokenizer)
+    return core.decode([token for token in tokens if core.id_to_token(token) is not None], skip_special_tokens=True)
+
+
+@functools.lru_cache(maxsize=1)
 def _load(tokenizer: Tokenizer) -> tuple[Any, dict[int, bytes]]:
     """The tokenizer as the library has it, and the tokens of its byte fallback."""
     spec = json_object(tokenizer.files, SPEC)

@@ -9,11 +9,12 @@ from jaxmuon.io.buckets import local_copy
 from jaxmuon.io.hub import download
 from jaxmuon.io.paths import as_path, is_in_bucket
 
-__all__ = ["has_tokenizer"]
+__all__ = ["MAIN_FILES", "has_tokenizer"]
 
 _CONFIGS = (SPEC, SETTINGS, SPECIALS, ADDED, GENERATION, MODEL_CONFIG)
 _CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _TIKTOKEN = ("tiktoken.model", "*.tiktoken")
+MAIN_FILES = (SPEC, *_TIKTOKEN)
 # Nothing here runs these. They go into an export for slow tokenizers, and for llama.cpp's converter.
 _VOCABULARIES = ("tokenizer.model*", "spiece.model", "sentencepiece*.model", *_TIKTOKEN)
 _OTHERS = ("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenization_*.py")
@@ -51,4 +52,4 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _main_file(folder: Path) -> Path | None:
-    return next((path for pattern in (SPEC, *_TIKTOKEN) for path in sorted(folder.glob(pattern))), None)
+    return next((path for pattern in MAIN_FILES for path in sorted(folder.glob(pattern))), None)

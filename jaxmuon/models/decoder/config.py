@@ -14,6 +14,7 @@ from jaxmuon.models.axes import UNSHARDED, MeshAxes
 from jaxmuon.models.batch import Batch
 from jaxmuon.models.decoder import objective
 from jaxmuon.models.decoder.model import Block, Decoder, MultiTokenPrediction
+from jaxmuon.models.decoder.preference import Preference
 from jaxmuon.models.decoder.serving import ServingConfig
 from jaxmuon.models.family import ModelConfig, PipelineLayer
 from jaxmuon.models.layers.experts.moe import MixtureOfExperts
@@ -25,7 +26,7 @@ from jaxmuon.models.layers.norm import RMSNorm
 from jaxmuon.models.layers.rope import Rope, RopeConfig
 from jaxmuon.models.layers.vocabulary import Embedding, Head
 from jaxmuon.models.limits import Gain, HeadCount, Length, Width
-from jaxmuon.models.settings import LossConfig, MtpInput
+from jaxmuon.models.settings import LossConfig, MtpInput, PreferenceLoss
 from jaxmuon.models.tensors import Tensors
 
 # From a path to its name in transformers, applied in order. {mtp} is the layer after the last, and {{}} is left for an
@@ -49,6 +50,7 @@ class DecoderConfig(ModelConfig):
     architecture: ClassVar[str | None] = None
     """The class in transformers."""
     keeps_documents_apart = True
+    learns_preferences = True
 
     hidden_size: Width
     intermediate_size: Width
@@ -121,6 +123,8 @@ class DecoderConfig(ModelConfig):
         )
 
     def choose_objective(self, loss: LossConfig) -> objective.Objective:
+        if isinstance(loss, PreferenceLoss):
+            return Preference(loss.dpo_beta)
         return objective.NextToken(self.block_count(loss) - self.num_hidden_layers, loss.mtp_weight, loss.z_weight)
 
     def for_training(self, seq_len: int, loss: LossConfig) -> Self:

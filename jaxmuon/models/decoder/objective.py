@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxmuon.models.batch import Batch, Tokens, with_mean_one
 from jaxmuon.models.decoder.model import Block, Decoder, MtpProjection
@@ -37,7 +37,7 @@ class MtpBatch(NamedTuple):
     """A batch with loss weights for each depth of multi-token prediction (MTP). Depth 0 is the next token.
 
     A layer's own losses are means over all positions, with 0 for padding. `padding_gain`, which is the same in every
-    row, makes them means over the whole batch's real tokens.
+    row, makes them means over the whole batch's real tokens. An objective may add `further` arrays.
     """
 
     tokens: Tokens
@@ -45,6 +45,7 @@ class MtpBatch(NamedTuple):
     weights: Float[Array, "batch depths seq"]
     documents: Documents | None
     padding_gain: Float[Array, " batch"] | None
+    further: PyTree = None
 
 
 class Carry(NamedTuple):
@@ -77,7 +78,7 @@ class Objective(Protocol):
 
     def loss(
         self, hidden: Hidden, head: Head | Embedding, batch: MtpBatch, depth: Int[Array, ""]
-    ) -> tuple[Scalar, dict[str, Scalar]]:
+    ) -> tuple[Scalar, dict[str, Array]]:
         """The weighted loss of the normed `hidden` state at a depth of MTP, and its terms, by their metrics' names."""
         ...
 
@@ -137,6 +138,8 @@ def decoder_layers(
     layers = {"embed": PipelineLayer(model.embed, functools.partial(_embed, shared_keys), cost=0, depth=count)}
     for n, block in enumerate(model.layers):
         layers[f"layers/{n}"] = PipelineLayer(block, run_block, with_previous=n == 0, depth=count - 1 - n)
+    if model.mtp and not depths:
+        layers["mtp"] = PipelineLayer(model.mtp, _pass_on, cost=0, with_previous=True, depth=0, frozen=True)
     layers |= output_layers(model.norm, 0)
     if model.mtp is None:
         return layers
@@ -167,8 +170,9 @@ def balance_experts(biases: dict[str, Array], stats: Mapping[str, Any], loss: Lo
     for path, bias in biases.items():
         block = path.removesuffix("/mlp/router/bias")
         repeats = [f"{block}/{depth}" for depth in range(2, loss.mtp_depths + 1)] if block == "mtp/block" else []
-        load = jnp.stack([stats[f"{layer}/{EXPERT_LOAD}"] for layer in [block, *repeats]]).sum(0)
-        balanced[path] = update_expert_bias(bias, load, loss.expert_bias_rate)
+        if block != "mtp/block" or loss.mtp_depths:
+            load = jnp.stack([stats[f"{layer}/{EXPERT_LOAD}"] for layer in [block, *repeats]]).sum(0)
+            balanced[path] = update_expert_bias(bias, load, loss.expert_bias_rate)
     return balanced
 
 
@@ -194,6 +198,11 @@ def _run_block(weights: LossConfig, block: Block, carry: Carry, batch: MtpBatch)
         block.sow(nnx.Intermediate, EXPERT_LOAD, routing.load)
         loss += _weighted(weights.balance_weight, gain * routing.balance_loss)
     return Carry(hidden, loss, carry.depth, None if carry.selected is None else selected)
+
+
+def _pass_on(unused: nnx.Module, carry: Carry, batch: MtpBatch) -> Carry:
+    """For weights that the loss does not use, and that checkpoints must keep."""
+    return carry
 
 
 def _weighted(weight: float, term: Scalar) -> Scalar | float:

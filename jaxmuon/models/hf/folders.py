@@ -1,7 +1,6 @@
 """Models to and from the folders that transformers reads."""
 
 import functools
-import glob
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -20,16 +19,13 @@ from jaxmuon.io.paths import as_path, is_in_bucket
 from jaxmuon.models.axes import UNSHARDED
 from jaxmuon.models.family import ModelConfig, abstract_model
 from jaxmuon.models.hf.config_json import config_json, read_config
-from jaxmuon.models.hf.float8_tensors import float8_block, widened
 from jaxmuon.models.hf.generation import GENERATION_CONFIG, generation_config
-from jaxmuon.models.hf.json_files import read_json
-from jaxmuon.models.hf.tensor_files import INDEX, indexed_files, open_tensors
+from jaxmuon.models.hf.pretrained_weights import SETTINGS, WEIGHTS, PretrainedWeights, adapters_base
+from jaxmuon.models.hf.tensor_files import indexed_files, open_tensors
 from jaxmuon.models.hf.writing import Tensor, write_folder
 from jaxmuon.models.weights import declaration_of, dtype_of, variables_by_path
 
 SHARD_BYTES = 5 * 10**9
-_SETTINGS = ["config.json", INDEX]
-_WEIGHTS = ["model*.safetensors"]
 
 
 def load_pretrained(
@@ -38,7 +34,8 @@ def load_pretrained(
     """Reads a model of any registered family, a tensor at a time, as an `nnx.Module` with dropout off.
 
     Args:
-        folder: Holds `config.json` and safetensors files. If there is no such folder, a name on the Hugging Face hub.
+        folder: Holds `config.json` and safetensors files, or a LoRA adapter as PEFT saves one, which is then merged
+            into its base. If there is no such folder, a name on the Hugging Face hub.
         dtype: The dtype of the weights and the computation. Norms and routers stay float32.
         revision: A branch, tag or commit of a model on the hub. By default, its main branch.
 
@@ -59,13 +56,19 @@ def load_pretrained(
 
 
 def model_with(
-    config: ModelConfig, weights: Iterable[tuple[str, np.ndarray]], dtype: DTypeLike, companions: Mapping[str, bytes]
+    config: ModelConfig,
+    weights: Iterable[tuple[str, np.ndarray]],
+    dtype: DTypeLike,
+    companions: Mapping[str, bytes],
+    shardings: Mapping[str, jax.sharding.Sharding] = {},
 ) -> Any:
     """The model that `load_pretrained` gives, from each of its variables by path."""
     model = abstract_model(config)
     variables = variables_by_path(model)
     for path, weight in weights:
-        variables[path].set_value(jnp.asarray(weight, dtype_of(variables[path], dtype)))
+        variables[path].set_value(
+            jax.device_put(np.asarray(weight, dtype_of(variables[path], dtype)), shardings.get(path))
+        )
         del weight  # Before the next is read.
     if nnx.state(model, nnx.RngState):  # Under `jit`, no weight is drawn on the way to the random streams.
         nnx.update(model, jax.jit(lambda: nnx.state(config.build(nnx.Rngs(0), UNSHARDED), nnx.RngState))())
@@ -135,11 +138,14 @@ def write_model(
 
 def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
     """Its `revision` is the commit that the hub resolved, so that all later files come from the same one."""
-    folder, commit = fetch(name, revision, _SETTINGS)
+    folder, commit = fetch(name, revision, SETTINGS)
+    base = adapters_base(name, commit)
+    if base:
+        return pretrained_config(base.name, base.revision).model_copy(update={"revision": commit})
 
     @functools.cache  # Only if the family asks, since a model without an index must be downloaded to answer.
     def tensor_names() -> Collection[str]:
-        return indexed_files(folder) or open_tensors(fetch(name, commit, _WEIGHTS).folder)
+        return indexed_files(folder) or open_tensors(fetch(name, commit, WEIGHTS).folder)
 
     def has_tensor(tensor: str) -> bool:
         return tensor in tensor_names() or tensor.removeprefix("model.") in tensor_names()
@@ -150,107 +156,9 @@ def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
 
 def companion_files(name: str, revision: str | None = None) -> dict[str, bytes]:
     """The model's own files that an export must keep, by name. The tokenizer's are not among them."""
-    content = generation_config(fetch(name, revision, ["config.json", GENERATION_CONFIG]).folder)
+    folder, commit = fetch(name, revision, ["config.json", GENERATION_CONFIG])
+    base = None if (folder / GENERATION_CONFIG).exists() else adapters_base(name, commit)
+    if base:
+        return companion_files(base.name, base.revision)
+    content = generation_config(folder)
     return {} if content is None else {GENERATION_CONFIG: content}
-
-
-class PretrainedWeights:
-    """A model's files. Opening them checks every tensor's name, shape and type, and reading is left for later."""
-
-    def __init__(self, name: str, config: ModelConfig) -> None:
-        self._folder = _fetch_weights(name, config.revision)
-        self._config = config
-        settings = read_json(self._folder / "config.json")
-        self._files = config.tensor_views(widened(open_tensors(self._folder), float8_block(settings)))
-        for tensor in config.required_tensors():
-            self._check_present(tensor)
-        self._variables = variables_by_path(abstract_model(config))
-        self._stored_variables = self._variables
-        stored_vocab_size = settings.get("vocab_size")
-        if isinstance(stored_vocab_size, int) and 0 < stored_vocab_size < config.vocab_size:
-            stored_config = config.model_copy(update={"vocab_size": stored_vocab_size})
-            self._stored_variables = variables_by_path(abstract_model(stored_config))
-        # A tied weight may be stored under any of its names.
-        self._stored_as = {
-            original: copy
-            for copy, original in config.copied_tensors().items()
-            if original not in self._files and copy in self._files and not self._is_unused(copy)
-        }
-        expected = set()
-        for path, variable in self._variables.items():
-            for tensor, shape in self._tensor_shapes(path).items():
-                stored = self._stored_as.get(tensor, tensor)
-                self._check(stored, shape, is_float=jnp.issubdtype(variable.dtype, jnp.floating))
-                expected.add(stored)
-        for tensor in sorted(self._files.keys() - expected):
-            self._check_spare(tensor)
-
-    def read(self, path: str, index: tuple[slice, ...] = ()) -> Any:
-        """A weight or a shard of it. Of stacked experts, only those in the shard are read."""
-        name = self._config.tensor_name(path)
-        if "{}" in name:
-            experts = range(self._variables[path].shape[0])[index[0] if index else slice(None)]
-            return np.stack([self._tensor(name.format(expert)).T[index[1:]] for expert in experts])
-        weight = self._tensor(name).T if path.endswith("/kernel") else self._tensor(name)
-        return _grown(weight, self._variables[path].shape)[index]
-
-    def read_all(self) -> Iterator[tuple[str, np.ndarray]]:
-        return ((path, self.read(path)) for path in self._variables)
-
-    def _tensor(self, name: str) -> np.ndarray:
-        return self._files[self._stored_as.get(name, name)].read()
-
-    def _tensor_shapes(self, path: str) -> dict[str, tuple[int, ...]]:
-        name = self._config.tensor_name(path)
-        shape = self._stored_variables[path].shape
-        if "{}" in name:
-            experts, n_in, n_out = shape
-            return {name.format(expert): (n_out, n_in) for expert in range(experts)}
-        return {name: shape[::-1] if path.endswith("/kernel") else shape}
-
-    def _check_present(self, name: str) -> None:
-        if name not in self._files:
-            raise ValueError(f"{self._folder} has no tensor {name}, which the model's config calls for.")
-
-    def _check(self, name: str, shape: tuple[int, ...], is_float: bool) -> None:
-        self._check_present(name)
-        found = self._files[name]
-        if is_float and found.dtype not in ("BF16", "F16", "F32", "F64"):  # First, as packing changes shapes.
-            raise ValueError(f"{name} in {self._folder} is quantised as {found.dtype}. Use an unquantised release.")
-        if found.shape != shape:
-            raise ValueError(
-                f"{name} in {self._folder} has shape {found.shape}, but the model's config calls for {shape}."
-            )
-
-    def _is_unused(self, name: str) -> bool:
-        return self._config.is_unused_tensor(name, self._files.__contains__)
-
-    def _check_spare(self, name: str) -> None:
-        if self._is_unused(name):
-            return
-        original = self._config.copied_tensors().get(name)
-        if original is None:
-            shown = name if name.isprintable() else ascii(name)
-            raise ValueError(f"{self._folder} has the tensor {shown}, for which the model's config has no place.")
-        values = self._tensor(original)
-        self._check(name, values.shape, is_float=jnp.issubdtype(values.dtype, jnp.floating))
-        if not np.array_equal(self._tensor(name), values):
-            raise ValueError(
-                f"{self._folder} has the tensor {name}, which differs from {original} although the model's config "
-                "ties them. Untie them there, or remove the one that is stale."
-            )
-
-
-def _grown(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """New tokens start at the mean of the others, so that none of their logits is above the largest so far."""
-    if weight.shape == shape:
-        return weight
-    padding = [(0, wanted - stored) for stored, wanted in zip(weight.shape, shape, strict=True)]
-    return np.pad(weight.astype(np.float32), padding, mode="mean")
-
-
-def _fetch_weights(name: str, revision: str | None) -> Path:
-    """An index may name files of any name, as where multi-token prediction has one of its own."""
-    folder, commit = fetch(name, revision, _SETTINGS)
-    indexed = sorted(set((indexed_files(folder) or {}).values()))
-    return fetch(name, commit, [*_SETTINGS, *_WEIGHTS, *map(glob.escape, indexed)]).folder

@@ -41,7 +41,7 @@ def open_tensors(folder: Path) -> dict[str, StoredTensor]:
     places = indexed_files(folder) or {}
     tensors = {}
     for file_name in sorted(set(places.values()) or {WHOLE}):
-        file = _open(folder, file_name)
+        file = open_file(folder, file_name)
         offsets = functools.cache(functools.partial(_offsets, folder / file_name))
         for name in file.keys():  # noqa: SIM118  It is no dict.
             if name not in tensors or places.get(name) == file_name:
@@ -79,7 +79,7 @@ def _stays_inside(name: str) -> bool:
     return is_a_name and not path.anchor and ".." not in path.parts
 
 
-def _open(folder: Path, name: str) -> safetensors.safe_open:
+def open_file(folder: Path, name: str) -> safetensors.safe_open:
     path = folder / name
     if not os.path.lexists(path):
         raise ValueError(f"{folder} has no {name}. Weights are read from safetensors files alone.")

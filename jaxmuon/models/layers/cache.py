@@ -1,6 +1,7 @@
 """The key-value cache of one layer."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -9,6 +10,18 @@ from jaxmuon.models.ops.attention.cached import write_in_place
 from jaxmuon.models.ops.attention.causal import Mask
 
 Arrays = dict[str, Array]
+
+
+class PrefixTree(NamedTuple):
+    """Sequences that share their beginnings, laid out depth first. A token sees its ancestors.
+
+    Attributes:
+        depths: Each slot's position in its sequences.
+        ends: The slot after its last descendant.
+    """
+
+    depths: Int[Array, "batch capacity"]
+    ends: Int[Array, "batch capacity"]
 
 
 @dataclasses.dataclass
@@ -22,6 +35,7 @@ class LayerCache:
         slots: Those of the new tokens, which are consecutive and the same in every row.
         length: That of the whole sequence, without what fills its last chunk. Only dynamic RoPE depends on it.
         padding: The slots before each row's first token.
+        tree: For rows that are not one sequence each. They have no padding.
     """
 
     arrays: Arrays
@@ -29,10 +43,11 @@ class LayerCache:
     slots: Int[Array, " new"]
     length: Int[Array, ""]
     padding: Int[Array, " batch"]
+    tree: PrefixTree | None = None
 
     @property
     def positions(self) -> Int[Array, "batch new"]:
-        return self.slots - self.padding[:, None]
+        return self.tree.depths[:, self.slots] if self.tree else self.slots - self.padding[:, None]
 
     def extend(self, name: str, new: Float[Array, "batch new *rest"]) -> Float[Array, "batch capacity *rest"]:
         """Stores the new tokens' entries, and returns those of all positions. Mask the later ones with `visible`."""
@@ -45,6 +60,10 @@ class LayerCache:
     def visible(self, window: int | None = None) -> Mask:
         """A new token sees itself and the tokens before it, up to a sliding `window` in all."""
         distance = self.slots[None, :, None] - jnp.arange(self.capacity)
+        if self.tree:
+            is_ancestor = (distance >= 0) & (self.slots[:, None] < self.tree.ends[:, None])
+            is_near = self.positions[..., None] - self.tree.depths[:, None] < (window or self.capacity)
+            return is_ancestor & is_near
         is_token = jnp.arange(self.capacity) >= self.padding[:, None, None]
         return (distance == 0) | (is_token & (distance > 0) & (distance < (window or self.capacity)))
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmuon.models.axes import MeshAxes
 from jaxmuon.models.batch import LossWeights, Tokens
 from jaxmuon.models.layers.factory import Hidden, WeightFactory
-from jaxmuon.models.ops.cross_entropy import Losses, cross_entropy
+from jaxmuon.models.ops.cross_entropy import Losses, cross_entropy, log_probabilities
 from jaxmuon.models.weights import is_in_stack
 
 Logits = Float[Array, "batch seq vocab"]
@@ -76,6 +76,14 @@ def token_loss(
     rows = jax.lax.collapse(axes.all_gather(x), 0, 2)
     places = _local(targets, len(vectors), axes)
     return cross_entropy(rows, vectors, places.ravel(), weights.ravel(), axes.tensor, z_weight)
+
+
+def token_log_probs(head: Head | Embedding, x: Hidden, targets: Tokens) -> LossWeights:
+    """They have no gradient."""
+    axes = head.axes
+    rows = jax.lax.collapse(axes.all_gather(x), 0, 2)
+    places = _local(targets, len(head.vectors), axes)
+    return log_probabilities(rows, head.vectors, places.ravel(), axes.tensor).reshape(targets.shape)
 
 
 def _local(tokens: Tokens, count: int, axes: MeshAxes) -> Tokens:

@@ -55,6 +55,33 @@ def cross_entropy(
     return Losses(total, *jax.lax.stop_gradient(terms))
 
 
+@jax.named_scope("log-probabilities")
+def log_probabilities(x: Rows, vectors: Vectors, targets: Targets, vocab_axes: tuple[str, ...] = ()) -> Weights:
+    """Of each target, in float32, with no gradient. The arguments are those of `cross_entropy`."""
+    x, vectors, targets = vary(jax.lax.stop_gradient((x, vectors, targets)), varying_axes((x, vectors, targets)))
+
+    def of_block(block: tuple[Rows, Targets]) -> Weights:
+        rows, targets = block
+        logits = jnp.einsum("td,vd->tv", rows, vectors, preferred_element_type=jnp.float32)
+        (cross_entropy, _), _ = _softmax_loss(logits, targets, vocab_axes, z_weight=0)
+        return -cross_entropy
+
+    return jax.lax.map(of_block, _in_blocks(x, targets)).ravel()[: len(x)]
+
+
+def _in_blocks(x: Rows, *others: Array) -> Any:
+    """Each array with a leading axis of blocks, padded with zeros."""
+    # With as many tokens as the width, a block's logits are as large as the head's gradient, which each block rewrites.
+    count = math.ceil(len(x) / max(x.shape[1], _FEWEST_TOKENS))
+    size = math.ceil(len(x) / count)
+
+    def cut(array: Array) -> Array:
+        padding = [(0, count * size - len(x))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(count, size, *array.shape[1:])
+
+    return tuple(map(cut, (x, *others)))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _losses(
     axes: tuple[str, ...], z_weight: float, x: Rows, vectors: Vectors, targets: Targets, weights: Weights
@@ -65,14 +92,6 @@ def _losses(
 def _forward(
     axes: tuple[str, ...], z_weight: float, x: Rows, vectors: Vectors, targets: Targets, weights: Weights
 ) -> tuple[Losses, tuple[Rows, Vectors]]:
-    # With as many tokens as the width, a block's logits are as large as the head's gradient, which each block rewrites.
-    count = math.ceil(len(x) / max(x.shape[1], _FEWEST_TOKENS))
-    size = math.ceil(len(x) / count)
-
-    def cut(array: Array) -> Array:  # Padding has the weight 0.
-        padding = [(0, count * size - len(x))] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(count, size, *array.shape[1:])
-
     def add_block(d_vectors: Vectors, block: tuple[Rows, Targets, Weights]) -> tuple[Vectors, tuple[Array, Rows]]:
         rows, targets, weights = block
         logits = jnp.einsum("td,vd->tv", rows, vectors, preferred_element_type=jnp.float32)
@@ -81,7 +100,7 @@ def _forward(
         d_vectors += jnp.einsum("tv,td->vd", d_logits, rows, preferred_element_type=jnp.float32)
         return d_vectors, (jnp.sum(weights * terms, axis=1), (d_logits @ vectors).astype(x.dtype))
 
-    blocks = cut(x), cut(targets), cut(weights)
+    blocks = _in_blocks(x, targets, weights)
     d_vectors, (terms, d_rows) = jax.lax.scan(add_block, jnp.zeros_like(vectors, jnp.float32), blocks)
     gradients = jax.lax.collapse(d_rows, 0, 2)[: len(x)], d_vectors.astype(vectors.dtype)
     cross_entropy, z = terms.sum(0)

@@ -50,6 +50,7 @@ class Manifest(NamedTuple):
     milestones: Sequence[int] = ()
     kernels: dict[str, Any] | None = None
     rollbacks: Sequence[int] = ()
+    base: dict[str, Any] | None = None
 
     @property
     def inherited(self) -> Lineage:

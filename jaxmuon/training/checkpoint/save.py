@@ -10,6 +10,7 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxmuon.io.buckets import scratch_folder, upload_folder
 from jaxmuon.io.paths import is_in_bucket, remove_tree
+from jaxmuon.models.hf import Base
 from jaxmuon.training.checkpoint import storage
 from jaxmuon.training.checkpoint.checksums import checksums
 from jaxmuon.training.checkpoint.failures import one_line, wait_for_orbax_threads, without_orbax_logs
@@ -38,7 +39,9 @@ class CheckpointWriter:
         milestones: Sequence[int] = (),
         kernels: KernelChoice | None = None,
         rollbacks: Sequence[int] = (),
+        base: Base | None = None,
     ) -> None:
+        self._base = base._asdict() if base else None
         self._rollbacks = list(rollbacks)
         self._folder = folder
         self._spec = spec
@@ -98,6 +101,7 @@ class CheckpointWriter:
             milestones=sorted(self._milestones),
             kernels=self._kernels,
             rollbacks=self._rollbacks,
+            base=self._base,
         )
         with self._saving(step):
             if is_main_process():

@@ -44,7 +44,7 @@ def check_same_settings(settings: Mapping[str, Any]) -> None:
 
 def check_same(facts: Mapping[str, Any], advice: str) -> None:
     """Raises in every process if any has other `facts` than process 0. A dict's order counts, as it does for globs."""
-    first, *others = _exchange({name: json.dumps(value) for name, value in facts.items()})
+    first, *others = from_all_processes({name: json.dumps(value) for name, value in facts.items()})
     for index, other in enumerate(others, 1):
         for name in first | other:
             ours = first.get(name, "unset")
@@ -55,7 +55,7 @@ def check_same(facts: Mapping[str, Any], advice: str) -> None:
 
 def largest_of_all(value: float) -> float:
     """Gives every process the largest `value` of any."""
-    return max(_exchange(value))
+    return max(from_all_processes(value))
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def raise_on_all_hosts() -> Iterator[None]:
         if is_from_model_code(error):  # Its author needs the traceback.
             raise
         failure = error
-    messages = _exchange(failure and str(failure))
+    messages = from_all_processes(failure and str(failure))
     for index, message in enumerate(messages):
         if message is not None:
             raise SharedError(message if len(set(messages)) == 1 else f"In process {index}: {message}") from failure
@@ -103,7 +103,9 @@ def main_process_first(folder: Path | None = None) -> Iterator[None]:
         yield
         return
     if folder is None:
-        _exchange(None)  # A run's first collective makes the connections, and allows little time for all to arrive.
+        from_all_processes(
+            None
+        )  # A run's first collective makes the connections, and allows little time for all to arrive.
     commits: dict[str, str] = {}
     with raise_on_all_hosts(), _marking(folder) if folder else contextlib.nullcontext() as marker:
         if is_main_process():
@@ -111,7 +113,7 @@ def main_process_first(folder: Path | None = None) -> Iterator[None]:
                 yield
         while marker and not is_main_process() and _is_listed(marker):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-    with remembering_commits(_exchange(commits)[0]), raise_on_all_hosts():
+    with remembering_commits(from_all_processes(commits)[0]), raise_on_all_hosts():
         if not is_main_process():
             yield
 
@@ -120,14 +122,14 @@ def main_process_first(folder: Path | None = None) -> Iterator[None]:
 def _marking(folder: Path) -> Iterator[Path]:
     """Gives all processes the name of a new file, which is there while the main one is in the block."""
     if not is_main_process():
-        yield folder / _exchange(None)[0]
+        yield folder / from_all_processes(None)[0]
         return
     for stale in folder.glob(".starting-*"):
         stale.unlink()
     marker = folder / f".starting-{secrets.token_hex(8)}"
     marker.touch()
     try:
-        yield folder / _exchange(marker.name)[0]
+        yield folder / from_all_processes(marker.name)[0]
     finally:
         marker.unlink()
 
@@ -140,7 +142,7 @@ def _is_listed(path: Path) -> bool:
         return False
 
 
-def _exchange(value: Any) -> list[Any]:
+def from_all_processes(value: Any) -> list[Any]:
     """Each process's `value`, by way of JSON."""
     if jax.process_count() == 1:
         return [value]

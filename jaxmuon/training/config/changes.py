@@ -14,7 +14,7 @@ Changes = Mapping[str, tuple[Any, Any]]
 
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.
 _FIXED = (
-    *("init_from", "seed", "model.", "optimizer.name"),
+    *("init_from", "seed", "model.", "optimizer.name", "lora.", "loss.reference"),
     *("data.format", "data.seq_len", "data.held_out", "batch.size", "batch.ramp"),
 )
 _MAY_BE_UNSET = ("init_from", "model.pretrained", "model.revision")
@@ -55,9 +55,9 @@ def check_can_resume(changes: Changes, folder: Path) -> None:
             )
 
 
-def check_can_branch(changes: Changes) -> None:
+def check_can_branch(changes: Changes, *, keeps_optimizer: bool) -> None:
     for key, (before, now) in changes.items():
-        if key == "optimizer.name":
+        if key == "optimizer.name" and keeps_optimizer:
             raise ValueError(
                 f"optimizer.name is {now}, but init_from carries over the state of {before}. Set it to {before}, or to "
                 "take the weights alone, export that run and set model.pretrained."

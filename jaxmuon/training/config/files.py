@@ -41,7 +41,10 @@ _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the recipes inside the package, and a checkout beside it.
 _RECIPES = {path.stem: path for root in (_PACKAGE.parent, _PACKAGE) for path in root.glob("configs/*.yaml")}
 # As YAML, a name such as 2024 or "draft #2" would change.
-_NAME_KEYS = ("output_dir", "init_from", "data.tokenizer", "data.text_key", "model.pretrained", "model.revision")
+_NAME_KEYS = (
+    *("output_dir", "init_from", "data.tokenizer", "data.text_key"),
+    *("model.pretrained", "model.revision", "loss.reference"),
+)
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -164,7 +167,7 @@ def _with_loss(loss: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
 
 
 def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
-    """A run's model and tokenizer take the place of a recipe's. What the user's own files say of them still applies."""
+    """A run's model, adapters and tokenizer take the place of a recipe's. The user's own files still apply."""
     if not run:
         return layers
     stripped = [_Layer(_without_model(layer.settings), layer.recipe) if layer.recipe else layer for layer in layers]
@@ -175,7 +178,7 @@ def _with_model_of(run: dict[str, Any], layers: list[_Layer]) -> list[_Layer]:
     is_named = any("tokenizer" in _section(layer.settings, "data") for layer in stripped)
     tokenizer = {} if is_named else {"data": {"tokenizer": _section(run, "data").get("tokenizer")}}
     # The tokenizer comes last, since `model.pretrained` drops any before it.
-    return [_Layer({"model": _section(run, "model")}), *stripped, _Layer(tokenizer)]
+    return [_Layer({name: _section(run, name) for name in ("model", "lora")}), *stripped, _Layer(tokenizer)]
 
 
 def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
@@ -269,7 +272,7 @@ def _set_override(settings: dict[str, Any], override: str) -> None:
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
         settings = settings[section]
-    is_path = key == "data.path" or key.startswith("eval.data.")
+    is_path = key in ("data.path", "lora.targets") or key.startswith("eval.data.")
     is_several = is_path and text[:1] + text[-1:] in ("[]", "{}")
     is_name = (is_path or key in _NAME_KEYS) and text != "null" and not is_several
     value = text if is_name else parse_yaml(text, f"The value of {key}")

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 import jaxmuon
 from jaxmuon.data import RESERVED_ARGUMENTS, BatchSizes
 from jaxmuon.models.family import ModelConfig, family_of
-from jaxmuon.models.settings import LossConfig, Settings
+from jaxmuon.models.settings import LoraConfig, LossConfig, PreferenceLoss, Settings
 from jaxmuon.optim.newton_schulz import Preconditioning, default_steps
 
 # Far above any real run's, so that a slip of the keyboard is refused and does not take all time or memory.
@@ -35,7 +35,7 @@ SourceWeights = Annotated[dict[Name, PositiveFloat], Field(min_length=1)]
 class DataConfig(Settings):
     path: Name | Names | SourceWeights | None = None
     tokenizer: Name | None = None
-    format: Literal["text", "chat"] = "text"
+    format: Literal["text", "chat", "preference"] = "text"
     text_key: Name = "text"
     seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)]
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -46,14 +46,23 @@ class DataConfig(Settings):
     assume_unseen: bool = False
 
     @property
+    def is_chat(self) -> bool:
+        """A preference is a pair of chats."""
+        return self.format != "text"
+
+    @property
+    def is_preference(self) -> bool:
+        return self.format == "preference"
+
+    @property
     def has_documents(self) -> bool:
         """Whether a row is several sequences that cannot see each other."""
-        return self.mask_documents or self.format == "chat"
+        return self.mask_documents or self.is_chat
 
     @pydantic.model_validator(mode="after")
     def _check_chat_settings(self) -> Self:
         for key in ("chat_template_kwargs", "ignored_fields"):
-            if getattr(self, key) and self.format != "chat":
+            if getattr(self, key) and not self.is_chat:
                 raise ValueError(f"{key} is set, but only data.format=chat reads it. Set that, or leave it out.")
         for name in RESERVED_ARGUMENTS:
             if name in self.chat_template_kwargs:
@@ -224,14 +233,20 @@ class Config(Settings):
     pipeline: PipelineConfig = PipelineConfig()
     optimizer: OptimizerConfig
     loss: LossConfig = LossConfig()
+    lora: LoraConfig = LoraConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     trackers: list[TrackerName] = Field(default_factory=lambda: ["tensorboard"])
 
     @property
+    def objective(self) -> LossConfig:
+        """The section `loss`, as the model gets it."""
+        return PreferenceLoss.of(self.loss) if self.data.is_preference else self.loss
+
+    @property
     def layout(self) -> LayoutSettings:
-        blocks = self.model.block_count(self.loss)
-        most_chunks = self.model.most_chunks(self.loss)
+        blocks = self.model.block_count(self.objective)
+        most_chunks = self.model.most_chunks(self.objective)
         return LayoutSettings(
             mesh=self.mesh, pipeline=self.pipeline, batch=self.batch, blocks=blocks, most_chunks=most_chunks
         )
@@ -272,7 +287,24 @@ class Config(Settings):
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
         self.layout.check()
-        self.model.for_training(self.data.seq_len, self.loss)
+        self.model.for_training(self.data.seq_len, self.objective)
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_preferences(self) -> Self:
+        if not self.data.is_preference:
+            for key in self.loss.model_dump(include={"dpo_beta", "reference"}, exclude_defaults=True):
+                raise ValueError(f"loss.{key} is set, but only data.format=preference reads it. Leave it out.")
+        elif not self.model.learns_preferences:
+            raise ValueError(f"data.format is preference, but {self.model.model_type} has a loss of its own.")
+        elif self.loss.z_weight:
+            raise ValueError("loss.z_weight is set, but the loss on preferences has no such term. Set it to 0.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        if self.lora.rank and self.optimizer.qk_clip:
+            raise ValueError("optimizer.qk_clip would rescale weights that lora.rank freezes. Set it to null.")
         return self
 
     @pydantic.model_validator(mode="after")

@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 from jaxmuon.data import BatchSizes
 from jaxmuon.models import ModelConfig
-from jaxmuon.models.settings import LossConfig
+from jaxmuon.models.settings import LoraConfig, LossConfig
 from jaxmuon.training.config.settings import Config, DataConfig, OptimizerConfig
 
 
 class BatchSpec(NamedTuple):
-    """With `has_documents`, a row is several sequences that cannot see each other. Of chats, only a part is trained."""
+    """With `has_documents`, a row is several sequences that cannot see each other. Of chats, only a part is trained.
+
+    Pairs come with the log-probabilities of a reference model.
+    """
 
     size: int
     seq_len: int
     has_documents: bool = False
     is_chat: bool = False
+    is_preference: bool = False
 
     @property
     def tokens(self) -> int:
@@ -34,6 +38,7 @@ class StepSpec(NamedTuple):
 
     model: ModelConfig
     loss: LossConfig
+    lora: LoraConfig
     optimizer: OptimizerConfig
     schedule: Schedule
     batch: BatchSpec
@@ -80,10 +85,11 @@ def step_spec(config: Config, schedule: Schedule | None = None) -> StepSpec:
     data = config.data
     return StepSpec(
         model=config.model,
-        loss=config.loss,
+        loss=config.objective,
+        lora=config.lora,
         optimizer=config.optimizer,
         schedule=schedule or Schedule(config.total_steps),
-        batch=BatchSpec(config.batch.size, data.seq_len, data.has_documents, is_chat=data.format == "chat"),
+        batch=BatchSpec(config.batch.size, data.seq_len, data.has_documents, data.is_chat, data.is_preference),
         dtype=config.dtype,
         kernels=config.kernels,
         seed=config.seed,

@@ -1,12 +1,26 @@
 """A run's `data` and `eval.data` settings, turned into its tokenizer and its samples."""
 
+import itertools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import grain
 import numpy as np
 
-from jaxmuon.data import ByteTokenizer, Corpus, Cursor, OwnRows, Rows, Source, shuffle_seed, shuffled_batches
+from jaxmuon.data import (
+    ByteTokenizer,
+    Corpus,
+    Cursor,
+    OwnRows,
+    Packed,
+    Rows,
+    Source,
+    read_ahead,
+    shuffle_seed,
+    shuffled_batches,
+    unstack,
+)
 from jaxmuon.data.sampling.holding_out import History
 from jaxmuon.data.text.large_files import large_files_of
 from jaxmuon.io.paths import is_in_bucket
@@ -73,6 +87,17 @@ class Dataset:
         return shuffled_batches(
             self.training, spec.batch_sizes, spec.seed, rows, position.cursors, position.mixed, skipped, threads
         )
+
+    def samples_in(self, steps: range, skipped: int = 0) -> Iterator[Packed]:
+        """Of chats or pairs, at least those that these steps train on, in any process."""
+        sizes = self._spec.batch_sizes
+        if sizes.samples(steps.stop) - sizes.samples(steps.start) >= sum(map(len, self.training)):
+            return self.all_samples()
+        batches: Any = read_ahead(self.batches(lambda _: slice(None), skipped), steps.start, steps.stop)
+        return itertools.chain.from_iterable(map(unstack, batches))
+
+    def all_samples(self) -> Iterator[Packed]:
+        return (source.read_packed(index) for source in self.training for index in range(len(source)))
 
     def steps_for(self, epochs: float) -> int:
         """An epoch is as many samples as all sources hold together."""
@@ -201,10 +226,10 @@ class Dataset:
         advice = (
             "If its attention and positions follow batch.documents, give its family `keeps_documents_apart = True`."
         )
-        if data.format == "chat" and sampler.packing == "one_a_row":
+        if data.is_chat and sampler.packing == "one_a_row":
             self.warnings.append(f"Each chat has a row of its own, as {name} may mix them. {advice}")
             return sampler
-        if data.format == "chat":
+        if data.is_chat:
             raise ValueError(
                 f"{self._folder.path} has several chats in a row, but {name} does not say that it keeps them apart. "
                 f"{advice} If not, branch from it with init_from, which gives each chat a row of its own."

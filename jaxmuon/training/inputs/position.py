@@ -75,7 +75,7 @@ def inherited_position(
             cursors.append(earlier[alike[0]])
             is_same_mix &= alike[0] == number
             continue
-        related = alike[:1] or _related(own.split.catalog, earlier)
+        related = alike[:1] or _related(own.split, earlier)
         claimed.update(related)
         first, *others = [earlier[n] for n in related] or [[]]
         cursors.append([*first, own._replace(joined=others)])
@@ -84,10 +84,13 @@ def inherited_position(
     return DataPosition(cursors, parents.mixed if is_same_mix else 0, set_aside, parents.unknown)
 
 
-def _related(catalog: Catalog, earlier: Sequence[list[Cursor]]) -> list[int]:
+def _related(split: SampleSplit, earlier: Sequence[list[Cursor]]) -> list[int]:
     """The earlier sources that had a fair part of these documents, the one with the most first."""
+    catalog = split.catalog
     shared = {}
     for n, cursors in enumerate(earlier):
+        if (cursors[-1].split.packing == "pairs") != (split.packing == "pairs"):
+            continue  # To have learnt a reply is not to have learnt a preference for it.
         for other in {x.split.catalog.digest: x.split.catalog for x in all_cursors(cursors)}.values():
             tokens = np.minimum(catalog.lengths, other.longest(catalog.hashes)).sum()
             if tokens >= _SMALLEST_OVERLAP * min(catalog.tokens, other.tokens):

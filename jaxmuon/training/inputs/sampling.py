@@ -6,8 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmuon.data import Catalog, Chats, ChatSource, Corpus, Counts, Excerpt, Packing, Source, TextSource
-from jaxmuon.data.sampling.holding_out import History, Split, hold_out, longest_trained, trainable, unseen_from
+from jaxmuon.data import (
+    Catalog,
+    Chats,
+    ChatSource,
+    Corpus,
+    Counts,
+    Excerpt,
+    Packing,
+    Pairs,
+    PairSource,
+    Source,
+    TextSource,
+)
+from jaxmuon.data.sampling.holding_out import (
+    History,
+    Split,
+    hold_out,
+    hold_out_groups,
+    longest_trained,
+    trainable,
+    unseen_from,
+)
 from jaxmuon.training.config.settings import DataConfig
 from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.sources import TokenizedSource
@@ -73,7 +93,8 @@ class Sampler(NamedTuple):
         """The chats that are left out, whole or in part."""
         if not isinstance(source.tokens, Chats):
             return 0
-        return len(np.unique(source.tokens.chat_numbers[source.tokens.catalog.lengths - 1 > self.data.seq_len]))
+        chats = source.tokens
+        return len(np.unique(chats.chat_numbers[chats.fitting_lengths(self.data.seq_len) < chats.catalog.lengths]))
 
     def describe_too_long(self, source: TokenizedSource) -> str:
         """A warning, if any chat is."""
@@ -81,9 +102,10 @@ class Sampler(NamedTuple):
         count = self.count_too_long(source)
         if not (isinstance(chats, Chats) and count):
             return ""
+        dropped = chats.dropped_fraction(self.fitting_lengths(chats))
         return (
             f"data.seq_len = {self.data.seq_len} is too short for {count:,} of the {chats.chat_numbers[-1] + 1:,} "
-            f"chats of {source.found.name}, which drops {chats.dropped_fraction(self.fitting_lengths(chats)):.2%} of "
+            f"{chats.noun}s of {source.found.name}, which drops {dropped:.2%} of "
             f"the assistant's tokens. The longest needs {chats.seq_len_for(0)}."
         )
 
@@ -91,6 +113,8 @@ class Sampler(NamedTuple):
         tokens = source.tokens
         weight = source.found.weight
         data = self.data
+        if isinstance(tokens, Pairs):
+            return PairSource(tokens, stops, data.seq_len, weight)
         if isinstance(tokens, Chats):
             return ChatSource(tokens, stops, data.seq_len, self.packing, weight)
         return TextSource(Excerpt.of(tokens, starts, stops), data.seq_len, weight, data.mask_documents, has_rest)
@@ -98,6 +122,8 @@ class Sampler(NamedTuple):
     def _hold_out(self, source: TokenizedSource, catalog: Catalog, history: History) -> Split:
         if isinstance(source.tokens, Corpus):
             return hold_out(catalog, self.data.held_out, self.data.seq_len, history)
+        if isinstance(source.tokens, Pairs):
+            return hold_out_groups(catalog, source.tokens.prompt_hashes, self.data.held_out, history)
         # A chat counts as one, by its first sequence that fits.
         fitting = np.flatnonzero(catalog.lengths)
         split = hold_out(Catalog(catalog.hashes[fitting], np.ones_like(fitting)), self.data.held_out, None, history)
@@ -128,17 +154,20 @@ class Sampler(NamedTuple):
         found = source.found
         allowed = self.data.max_dropped_fraction
         dropped = chats.dropped_fraction(lengths)
+        is_pairs = isinstance(chats, Pairs)
         if dropped == 1:
+            fits = "fits, with both its sides," if is_pairs else "has a turn that fits"
             raise ValueError(
-                f"{found.key}: no chat of {found.name} has a turn that fits in data.seq_len = {self.data.seq_len}. "
+                f"{found.key}: no {chats.noun} of {found.name} {fits} in data.seq_len = {self.data.seq_len}. "
                 f"Set it to {chats.seq_len_for(0)}, which holds the longest."
             )
         if dropped > allowed and not found.is_resumed:
             whole = chats.seq_len_for(0)
             nearly = chats.seq_len_for(allowed)
             shorter = f" ({nearly} holds all but {allowed:.2%})" if nearly < whole else ""
+            lost = "pairs whose two sides together pass" if is_pairs else "turns that end beyond"
             raise ValueError(
-                f"{found.key}: {dropped:.1%} of the assistant's tokens in {found.name} are in turns that end beyond "
+                f"{found.key}: {dropped:.1%} of the assistant's tokens in {found.name} are in {lost} "
                 f"data.seq_len = {self.data.seq_len}. Set data.seq_len={whole} to hold them{shorter}, or "
                 f"data.max_dropped_fraction={math.ceil(100 * dropped) / 100} to do without them."
             )
@@ -159,8 +188,7 @@ def describe_source(source: TokenizedSource, samples: Sequence[Source], epochs: 
         members = np.concatenate([own.members for own in samples if isinstance(own, ChatSource)])
         rows = sum(map(len, samples))
         filled = sum((own.split.catalog.lengths - 1).sum() for own in samples) / max(rows * samples[0].split.seq_len, 1)
-        size = (
-            f"{len(np.unique(source.tokens.chat_numbers[members])):,} chats packed in {rows:,} rows, {filled:.0%} full"
-        )
+        count = len(np.unique(source.tokens.chat_numbers[members]))
+        size = f"{count:,} {source.tokens.noun}s packed in {rows:,} rows, {filled:.0%} full"
     passes = "" if epochs is None else f" {epochs:.2g} epochs,"
     return f"{size},{passes} of {source.found.name}: {source.found.files.describe()}{source.notes}"

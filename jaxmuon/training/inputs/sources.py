@@ -19,6 +19,7 @@ from jaxmuon.data import (
     Chats,
     Corpus,
     FoundFiles,
+    Pairs,
     Tokenizer,
     describe_nulls,
     find_chat_files,
@@ -70,7 +71,9 @@ class TokenizedSource(NamedTuple):
 
 
 def check_has_path(data: DataConfig) -> None:
-    if data.format == "chat" and data.path in (None, STANDARD_LIBRARY):
+    if data.is_preference and data.path in (None, STANDARD_LIBRARY):
+        raise ValueError("data.path is not set. Name a file of records with `prompt`, `chosen` and `rejected`.")
+    if data.is_chat and data.path in (None, STANDARD_LIBRARY):
         raise ValueError("data.path is not set. Name a file of chats, with a record of `messages` on each line.")
     if data.path is None:
         raise ValueError(
@@ -93,11 +96,11 @@ def find_sources(data: DataConfig, earlier: DataState | None = None, *, is_resum
 
 def reader_for(paths: list[str], data: DataConfig, earlier: DataState | None) -> int:
     """Text is split as the `earlier` run split it, so that its documents are known again."""
-    if earlier is None or data.format == "chat":
+    if earlier is None or data.is_chat:
         return READER
     before = earlier.spec.data
     readers = [record.get("reader", FIRST_READER) for record in earlier.records]
-    if before.format == "chat":
+    if before.is_chat:
         return READER
     by_path = dict(zip((_absolute(own) for own, _ in weighted_paths(before)), readers, strict=False))
     return by_path.get(_absolute(paths), max(*readers, SECOND_READER))
@@ -130,7 +133,7 @@ def find_source(
         name = f"Python {sys.version_info.major}.{sys.version_info.minor}'s standard library"
         paths = [os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")]
     try:
-        if data.format == "chat":
+        if data.is_chat:
             files = find_chat_files(paths, is_resumed=is_resumed)
         elif reader == FIRST_READER:
             files = find_legacy_files(paths)
@@ -172,10 +175,11 @@ def open_source(
         raise ValueError(f"{found.key} has text, and nothing says what the model's tokens are. Set data.tokenizer.")
     tokenizer = tokenizer or ByteTokenizer()
     files = found.files.files
-    if data.format == "chat":
+    if data.is_chat:
         date = earlier and earlier.records[0].get("date")
         rules = ChatRules(data.chat_template_kwargs, data.ignored_fields, found.reader)
-        chats = open_chats(files, tokenizer, cache, rules, date and datetime.date.fromisoformat(date))
+        kind = Pairs if data.is_preference else Chats
+        chats = open_chats(files, tokenizer, cache, rules, date and datetime.date.fromisoformat(date), kind)
         return TokenizedSource(found, chats, chats.notes)
     pairs, nulls = open_text(files, tokenizer, data.text_key, cache, found.reader, is_resumed=found.is_resumed)
     corpus = Corpus(pairs, may_be_by_file=is_trained)

@@ -15,8 +15,10 @@ from jaxmuon.data import (
     load_tokenizer,
     tokenizer_of_reader,
 )
-from jaxmuon.data.tokenizers.tokenizer_files import has_tokenizer
+from jaxmuon.data.tokenizers.tokenizer_files import MAIN_FILES, has_tokenizer
+from jaxmuon.io.hub import fetch
 from jaxmuon.io.paths import as_path, is_file, is_folder
+from jaxmuon.models.hf import adapters_base
 from jaxmuon.training.config.specs import DataSpec
 from jaxmuon.training.inputs.data_state import DataState
 from jaxmuon.training.inputs.sources import SourceFiles, TokenizedSource
@@ -56,18 +58,19 @@ def choose_tokenizer(spec: DataSpec, sources: Sequence[SourceFiles], stored: Pat
     model = spec.tokens
     name = str(stored) if stored else spec.data.tokenizer
     has_text = any(source.has_text for source in sources)
+    revision = model.revision if name == model.pretrained else None
     if name is None and model.pretrained:
-        folder = as_path(model.pretrained)
+        pretrained, revision = pretrained_tokenizer(model.pretrained, model.revision)
+        folder = as_path(pretrained)
         if not folder.is_dir() or has_tokenizer(folder):
-            name = model.pretrained
+            name = pretrained
         elif has_text and model.vocab_size != ByteTokenizer.size:
             raise ValueError(f"{folder} has no tokenizer.json. Name the model's tokenizer with data.tokenizer.")
     if name is None and not has_text:
         return None
     reader = min(source.reader for source in sources)
-    revision = model.revision if name == model.pretrained else None
     try:
-        tokenizer = tokenizer_of_reader(reader, name or BYTES, revision, for_chats=spec.data.format == "chat")
+        tokenizer = tokenizer_of_reader(reader, name or BYTES, revision, for_chats=spec.data.is_chat)
     except ValueError as error:
         raise ValueError(f"data.tokenizer: {error}") from None
     if tokenizer.size > model.vocab_size and not model.is_trained:
@@ -75,6 +78,14 @@ def choose_tokenizer(spec: DataSpec, sources: Sequence[SourceFiles], stored: Pat
             f"model.vocab_size is {model.vocab_size}, too few for the tokenizer. Set it to {tokenizer.size}."
         )
     return tokenizer
+
+
+def pretrained_tokenizer(name: str, revision: str | None) -> tuple[str, str | None]:
+    """Where a model's tokenizer is, and at which revision. An adapter's folder may leave it to its base."""
+    base = adapters_base(name, revision)
+    if base is None or has_tokenizer(fetch(name, revision, MAIN_FILES).folder):
+        return name, revision
+    return base.name, base.revision
 
 
 def stored_tokenizer(spec: DataSpec, earlier: DataState | None) -> Path | None:

@@ -20,7 +20,9 @@ Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_TIMED = 50
-_SUMMARY = "lm loss {lm_loss:.3f}  grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
+_LOSS = "lm loss {lm_loss:.3f}"
+_PREFERENCE_LOSS = "dpo loss {dpo_loss:.3f}  margin {reward_margin:.2f}  accuracy {reward_accuracy:.2f}"
+_SUMMARY = "grad norm {grad_norm:.2f}  {tokens_per_second:,.0f} tokens/s"
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def timing_compilation() -> Iterator[None]:
     log.info(f"Compiled and loaded in {time.monotonic() - began:.1f} s.")
 
 
-def counting(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+def counting(items: Iterable[Item], total: int | None, description: str) -> Iterator[Item]:
     """Shown on standard error, if that is a terminal."""
     console = Console(stderr=True)
     is_shown = console.is_interactive and is_main_process()
@@ -60,7 +62,8 @@ class ConsoleTracker:
         pace = statistics.median(end - start for start, end in itertools.pairwise(self._times))
         left = datetime.timedelta(seconds=round(pace * (self._total - step)))
         mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
-        summary = f"{_SUMMARY.format(**metrics)}{mfu}  {left} left"
+        loss = (_PREFERENCE_LOSS if "dpo_loss" in metrics else _LOSS).format(**metrics)
+        summary = f"{loss}  {_SUMMARY.format(**metrics)}{mfu}  {left} left"
         self._bar.update(self._task, advance=1, description=summary)
         line = f"step {step}/{self._total}  {summary}"
         losses = _validation_losses(metrics)
@@ -93,4 +96,6 @@ def _validation_losses(metrics: Mapping[str, float]) -> str:
         metric, _, source = key.partition("/")
         if metric == "eval_loss":
             text += f"  {source or 'held-out'} loss {loss:.3f}"
+        elif metric == "eval_reward_accuracy":
+            text += f"  {source or 'held-out'} accuracy {loss:.3f}"
     return text

@@ -18,12 +18,14 @@ def log_notes(notes: Iterable[str]) -> None:
         log.warning(f"Note     {note}")
 
 
-def log_model(spec: StepSpec, parameters: int) -> None:
+def log_model(spec: StepSpec, parameters: int, in_adapters: int = 0) -> None:
     model = spec.model
     name = model.pretrained or model.model_type
     if model.revision:
         name += f" at {model.revision}"
-    log.info(f"Model    {name}, {parameters:,} parameters, {spec.dtype}, {spec.optimizer.name}")
+    log.info(f"Model    {name}, {parameters - in_adapters:,} parameters, {spec.dtype}, {spec.optimizer.name}")
+    if in_adapters:
+        log.info(f"LoRA     rank {spec.lora.rank}, with {in_adapters:,} parameters. All other weights are frozen.")
     log_notes(model.notes(spec.loss))
     positions = model.max_positions()
     if positions and positions < spec.batch.seq_len:

@@ -88,17 +88,22 @@ class CostModel:
         """Rougher than `estimate_peak`, which needs a trace of the layout itself."""
         whole, shard, *_ = self._parameters(layout)
         stepped = (self._itemsize + _FLOAT32 * self._trained_share) * (shard if layout.fsdp else whole)
-        if layout.fsdp and layout.stage == layout.microbatches == 1:
+        held = _FLOAT32 * (1 + self._moments) * shard
+        if self._model.base:  # It is held as it is used. An adapter has two moments at most.
+            held = 3 * _FLOAT32 * self._trained_share * (shard if layout.fsdp else whole)
+        elif layout.fsdp and layout.stage == layout.microbatches == 1:
             stepped = 0  # Nothing has been accumulated yet when the activations are at their most.
         gathered_layers = 2 if layout.fsdp else 0
         working = max(layer.working + gathered_layers * layer.weights for layer in self._layers)
         saved = self._saved_on_first_stage(layout) * self._activation_scale(layout, batch_size)
-        return _FLOAT32 * (1 + self._moments) * shard + stepped + saved + working * self._working_scale(layout)
+        return held + stepped + saved + working * self._working_scale(layout)
 
     def traffic(self, layout: Layout, batch_size: int, devices_per_host: int) -> dict[str, int]:
         """The bytes that a device sends in a step along each axis of the mesh, without the optimizer's."""
         whole, shard, replicated, _ = self._parameters(layout)
         gathers, reductions = (2 * layout.microbatches, layout.microbatches) if layout.fsdp else (1, 1)
+        if self._model.base and not layout.fsdp:  # Every replica holds all weights.
+            shard = replicated = whole
         traced = self._traced
         scale = self._activation_scale(layout, batch_size) * layout.microbatches
         between_chunks = statistics.median_high(layer.input for layer in self._layers)

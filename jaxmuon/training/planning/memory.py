@@ -25,7 +25,7 @@ def bytes_per_device(train_step: TrainStep, held: Any = None) -> dict[str, int]:
         if (held.stacks[stack], train_step.compute_dtypes[stack]) != (_shard_bytes(weights), weights.dtype)
     ]
     sizes = {
-        "weights": _shard_bytes((state.params, state.model_state)),
+        "weights": _shard_bytes((state.params, state.model_state, state.base)),
         "optimizer_state": _shard_bytes((state.optimizer, state.average)),
         "compute_weights": sum(held.stacks[stack] for stack in copied),
         "gradients": held.gradients,
@@ -55,8 +55,11 @@ def compiled_bytes(step: jax.stages.Compiled) -> dict[str, int]:
 
 def sharding_advice(train_step: TrainStep) -> str:
     """A sentence, if much of a device's weights are whole because no axis of theirs divides among the replicas."""
-    params = train_step.abstract_state.params.values()
+    state = train_step.abstract_state
     layout = train_step.layout
+    if state.base and not layout.fsdp:
+        return ""
+    params = (state.base or state.params).values()
     whole = [stack for stack in params if "data" not in jax.tree.leaves([*stack.sharding.spec])]
     share = _shard_bytes(whole) / _shard_bytes([*params])
     if train_step.mesh.shape["data"] == 1 or share < _NOTABLE_SHARE:
@@ -69,7 +72,7 @@ def sharding_advice(train_step: TrainStep) -> str:
 
 def checkpoint_bytes(train_step: TrainStep) -> int:
     """Before compression."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(train_step.abstract_state))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(train_step.state_spec.abstract))
 
 
 def describe_bytes(count: float) -> str:

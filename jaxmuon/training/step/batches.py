@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int, PyTree, Shaped
 
 from jaxmuon.data import Packed, Rows
 from jaxmuon.models.batch import Batch, Documents
@@ -29,7 +29,8 @@ def abstract_batch(batch: BatchSpec, layout: Layout, mesh: Mesh | AbstractMesh) 
     if not batch.has_documents:
         return jax.ShapeDtypeStruct((rows, batch.seq_len + 1), jnp.int32, sharding=sharding)
     ids: Any = jax.ShapeDtypeStruct((rows, batch.seq_len), jnp.int32, sharding=sharding)
-    return Batch(ids, ids, ids.update(dtype=jnp.float32), Documents(ids, ids))
+    floats = ids.update(dtype=jnp.float32)
+    return Batch(ids, ids, floats, Documents(ids, ids), floats if batch.is_preference else None)
 
 
 def own_rows(size: int, layout: Layout, mesh: Mesh) -> Int[np.ndarray, " rows"]:
@@ -49,7 +50,14 @@ def on_devices(rows: Rows, mesh: Mesh) -> Samples | Batch:
     if not isinstance(rows, Packed):
         return place(rows)
     documents = None if rows.segment_ids is None else Documents(place(rows.positions), place(rows.segment_ids))
-    return Batch(place(rows.tokens), place(rows.targets), place(rows.weights), documents)
+    reference = None if rows.reference is None else place(rows.reference)
+    return Batch(place(rows.tokens), place(rows.targets), place(rows.weights), documents, reference)
+
+
+def without_copies(rows: Shaped[np.ndarray, "copies seq"], layout: Layout) -> Shaped[np.ndarray, "batch seq"]:
+    """Of a result for each row that the devices hold."""
+    by_replica = rows.reshape(layout.data, layout.context, -1, rows.shape[1])
+    return by_replica[:, 0].reshape(-1, rows.shape[1])
 
 
 def as_batch(batch: Samples | Batch) -> Batch:

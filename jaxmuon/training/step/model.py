@@ -17,8 +17,9 @@ from jaxmuon.models.axes import Group, MeshAxes
 from jaxmuon.models.family import abstract_model, model_code
 from jaxmuon.models.layers.experts.moe import Router
 from jaxmuon.models.layers.precision import once_a_step, use_float8
+from jaxmuon.models.lora import add_adapters
 from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
-from jaxmuon.models.settings import LossConfig
+from jaxmuon.models.settings import LoraConfig, LossConfig
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
 from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.cluster.mesh import linked_neighbours
@@ -32,6 +33,7 @@ _POLICIES: dict[str, Callable[..., Any]] = {
     "selective": products_saveable,
     "none": jax.checkpoint_policies.everything_saveable,
 }
+_NO_ADAPTERS = LoraConfig()
 # With their sorting and their exchange, routed experts take so many times as long as dense products. Modelled on H100s.
 _ROUTED_SLOWNESS = 2.5
 
@@ -48,7 +50,8 @@ class PipelinedModel:
         durations: Each layer's time, in the same unit. They balance the stages.
         chunks: The names of the layers in each chunk.
         pipe: The pipeline.
-        abstract_params: The plain tree of parameters, to write options against.
+        base: Under LoRA, the paths of the parameters that are no adapters.
+        abstract_params: The plain tree of all other parameters, to write options against.
         evaluation_pipe: The same in `eval()` mode.
         is_random: Whether the layers hold random streams.
         sows_logits: Whether they have attention that tells its largest logits.
@@ -63,6 +66,7 @@ class PipelinedModel:
         mesh: Mesh | AbstractMesh,
         devices_per_host: int | None = None,
         in_float8: bool = False,
+        lora: LoraConfig = _NO_ADAPTERS,
     ) -> None:
         self._in_float8 = in_float8
         self._loss = loss
@@ -72,6 +76,8 @@ class PipelinedModel:
         self._axes = _mesh_axes(layout, mesh, devices_per_host or linked_neighbours(mesh))
         self._family = family.for_training(seq_len, loss)
         self._model = abstract_model(self._family, self._axes)
+        self.base = frozenset(variables_by_path(self._model, nnx.Param) if lora.rank else ())
+        add_adapters(self._model, lora)
         self.sows_logits = sow_largest_logits(self._model)
         if in_float8 and not use_float8(self._model):
             raise ValueError(
@@ -86,7 +92,9 @@ class PipelinedModel:
         self.chunks = self.balance(mesh.shape["stage"] * layout.chunks_per_stage)
         self.pipe = self.evaluation_pipe = self._pipeline(self.layers)
         self._check_variables()
-        self.abstract_params = self.pipe.abstract_params()
+        self.abstract_params = nnx.filter_state(
+            self.pipe.abstract_params(), lambda keys, _: "/".join(map(str, keys)) not in self.base
+        )
         deterministic = nnx.clone(self._model)
         deterministic.eval()
         if nnx.graphdef(deterministic) != nnx.graphdef(self._model):
@@ -117,13 +125,20 @@ class PipelinedModel:
     def flops_per_token(self) -> float:
         """Of the forward and backward passes, as in PaLM (arXiv 2204.02311), but only for keys that a query reads.
 
-        Recomputation and the optimizer do not count, and frozen weights count like any others.
+        Recomputation and the optimizer do not count, and frozen weights count like any others, but for a base
+        under LoRA.
         """
-        return 6 * sum(self.costs.values()) + self._family.attention_flops(self._seq_len, self._loss)
+        return (4 if self.base else 6) * sum(self.costs.values()) + self._family.attention_flops(
+            self._seq_len, self._loss
+        )
 
     @property
     def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_params))
+        return sum(variable.size for variable in self.variables.values() if isinstance(variable, nnx.Param))
+
+    @property
+    def adapter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_params)) if self.base else 0
 
     def init(self, key: Key[Array, ""]) -> tuple[Stacks, Stacks]:
         """The parameters and the other variables. A key gives the same values in every layout."""
@@ -194,7 +209,7 @@ class PipelinedModel:
                 if len(declaration_of(x).sharding)
             },
             layer_axes=self._axes.tensor,
-            shard_weights="layer" if layout.fsdp else True,
+            shard_weights="layer" if layout.fsdp else not self.base,  # A gathered base would be held twice.
             in_place=[path for path, x in self.variables.items() if declaration_of(x).in_place],
             prepare=once_a_step(self._model),
         )

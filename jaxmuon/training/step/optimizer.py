@@ -69,7 +69,7 @@ def build_optimizer(
         rules={stack: jaxmuon.Frozen() if frozen[stack].all() else rule for stack, rule in rules.items()},
         weight_decay=_scheduled_decays(settings, spec.schedule, by_stack(weight_decays(settings, model))),
         adam_start={stack: start if np.any(start) else 0 for stack, start in starts.items()},
-        shardings=model.pipe.shardings,
+        shardings={stack: sharding for stack, sharding in model.pipe.shardings.items() if stack in frozen},
         **_common_options(spec, rates.peaks, kernel),
     )
     clip = optax.identity() if settings.clip_norm is None else jaxmuon.clip_by_global_norm(settings.clip_norm)
@@ -100,10 +100,10 @@ def frozen_slots(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, 
 
 
 def held_weights(settings: OptimizerConfig, model: PipelinedModel) -> set[str]:
-    """Those that must keep their bits: frozen, or at a ratio of 0."""
+    """Those that must keep their bits: frozen, at a ratio of 0, or the base of adapters."""
     trained = leaves_by_path(trained_mask(settings, model))
     ratios = leaves_by_path(lr_ratios(settings, model))
-    return {path for path, ratio in ratios.items() if not (ratio and trained[path])}
+    return {path for path, ratio in ratios.items() if not (ratio and trained[path])} | model.base
 
 
 def muon_shapes(settings: OptimizerConfig, model: PipelinedModel) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """What a config and a model's declarations give each weight, as trees like the plain model's parameters."""
 
 import dataclasses
+import fnmatch
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ def trained_mask(settings: OptimizerConfig, model: PipelinedModel) -> PyTree:
     frozen = _by_globs("frozen", settings, model, default=False)
 
     def is_trained(path: str, _: Any) -> bool:
-        return not frozen[path] and declaration_of(model.variables[path]).rule != jaxmuon.Frozen()
+        is_declared_frozen = declaration_of(model.variables[path]).rule == jaxmuon.Frozen()
+        return not (frozen[path] or is_declared_frozen or model.layers[model.owners[path]].frozen)
 
     trained = map_with_path(is_trained, model.abstract_params)
     if not any(jax.tree.leaves(trained)):
@@ -83,7 +85,15 @@ def _by_globs(key: str, settings: OptimizerConfig, model: PipelinedModel, defaul
     """For each weight's path, its value under a setting that maps globs to values."""
     globs = jaxmuon.by_path(getattr(settings, key))
     paths = leaves_by_path(model.abstract_params)
-    return dict.fromkeys(paths, default) | match_globs(f"optimizer.{key}", globs, paths, hidden=())
+    values = match_globs(f"optimizer.{key}", globs, [*paths, *model.base], hidden=())
+    for glob, value in getattr(settings, key).items() if model.base else ():
+        keeps_still = value if key == "frozen" else not value
+        if not (keeps_still or any(fnmatch.fnmatchcase(path, glob) for path in paths)):
+            raise ValueError(
+                f"optimizer.{key} has {glob!r}, which matches no adapter, and lora.rank freezes all other weights. "
+                "Leave it out, or name adapters, whose paths end in lora_a and lora_b."
+            )
+    return {path: values.get(path, default) for path in paths}
 
 
 def _declared_rule(declared: Declaration, may_split: bool) -> Any:

@@ -1,8 +1,10 @@
 """The compiled functions of a run: initialise, train one step, evaluate."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,9 +17,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, Key, PyTree, Shaped
 
 import jaxmuon
-from jaxmuon.data import Rows, WeightedBatch
+from jaxmuon.data import Packed, Rows, WeightedBatch
 from jaxmuon.models import Batch
 from jaxmuon.models.batch import with_mean_one
+from jaxmuon.models.decoder.preference import SEQUENCE_LOG_PROBS
 from jaxmuon.models.family import model_code
 from jaxmuon.models.ops import (
     NVIDIA,
@@ -34,7 +37,7 @@ from jaxmuon.training.cluster.hardware import has_float8, without_float8
 from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.config.specs import StepSpec
 from jaxmuon.training.state import Stacks, StateSpec, TrainState, update_count
-from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices, own_rows
+from jaxmuon.training.step.batches import Samples, abstract_batch, as_batch, on_devices, own_rows, without_copies
 from jaxmuon.training.step.by_layer import ByLayer, sown_by_layer
 from jaxmuon.training.step.compiler import Options, exchange_options, step_options
 from jaxmuon.training.step.model import PipelinedModel
@@ -112,13 +115,14 @@ class TrainStep:
         self.kernels = kernels
         self._dry_runs: dict[Kernels, DryRun] = {}
         self.model = PipelinedModel(
-            spec.model, spec.loss, spec.batch.seq_len, layout, mesh, devices_per_host, spec.dtype == "float8"
+            spec.model, spec.loss, spec.batch.seq_len, layout, mesh, devices_per_host, spec.dtype == "float8", spec.lora
         )
         self.pipe = self.model.pipe
         self._microbatches = layout.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         places = self.pipe.places
         self._frozen = frozen_slots(spec.optimizer, self.model)
-        self.frozen_stacks = [stack for stack, slots in self._frozen.items() if slots.all()]
+        self.base_stacks = sorted({places[path].stack for path in self.model.base})
+        self.frozen_stacks = [*self.base_stacks, *(stack for stack, slots in self._frozen.items() if slots.all())]
         self.moments_since = {
             path: moments_since.get(path, updates)
             for path, (stack, stage, slot) in places.items()
@@ -136,20 +140,21 @@ class TrainStep:
         )
 
         params, model_state = self.pipe.abstract_stacks()
-        shapes = jax.eval_shape(self._start, params, model_state)
+        shapes = jax.eval_shape(self._with_base_apart, params, model_state)
         self.abstract_state = with_shardings(shapes, params | model_state, places, mesh)
         self.abstract_batch = abstract_batch(spec.batch, layout, mesh)
-        self.state_spec = StateSpec(self.abstract_state, places, self.moments_since)
+        saved_places = {path: place for path, place in places.items() if path not in self.model.base}
+        self.state_spec = StateSpec(self.abstract_state._replace(base=None), saved_places, self.moments_since)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = NamedSharding(mesh, PartitionSpec())
         self.init = jax.jit(self._init, out_shardings=shardings)
-        self.start = jax.jit(self._start, donate_argnums=(0, 1), out_shardings=shardings)
+        self.start = jax.jit(self._start, donate_argnums=(0, 1), out_shardings=shardings._replace(base=None))
         options = exchange_options(mesh)
         self._jitted_step = jax.jit(
             self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
         )
-        self.evaluate = jax.jit(self.held_out_loss, compiler_options=options)
+        self.evaluate = jax.jit(self._held_out_metrics, compiler_options=options)
 
     def step(self, state: TrainState, batch: Samples | Batch) -> tuple[TrainState, Metrics]:
         """Consumes the state. The first call compiles, without those `compiler_options` that only save time."""
@@ -233,7 +238,7 @@ class TrainStep:
         batch = batch._replace(weights=with_mean_one(batch.weights))
         with model_code():
             inputs = batch.tokens, self.spec.model.pipeline_batch(batch, self.spec.loss)
-        params = {stack: weights.astype(self.compute_dtypes[stack]) for stack, weights in state.params.items()}
+        params = self._in_compute_dtypes(state.params) | (state.base or {})
         updates = 0 if state.optimizer is None else update_count(state.optimizer)
         key = jax.random.fold_in(self._key(), updates) if self.model.is_random else None
         return {"params": params, "inputs": inputs, "targets": None, "state": state.model_state, "key": key}
@@ -247,19 +252,32 @@ class TrainStep:
         return on_devices(rows, self.mesh)
 
     def weighted_loss(self, state: TrainState, batches: Iterable[WeightedBatch]) -> float:
-        """The sum of each batch's next-token loss times its share."""
-        total = 0.0
-        running = (0.0, 0.0)
-        for rows, share, _ in batches:  # The devices start on a batch before the host waits for the one before.
-            finished = running
-            running = (share, self.evaluate(state, self.shard_batch(rows)))
-            total += finished[0] * float(finished[1])
-        return total + running[0] * float(running[1])
+        return self.weighted_metrics(state, batches)["loss"]
 
-    def held_out_loss(self, state: TrainState, batch: Samples | Batch) -> Float[Array, ""]:
+    def weighted_metrics(self, state: TrainState, batches: Iterable[WeightedBatch]) -> dict[str, float]:
+        """The sums of each batch's `loss`, and for pairs of its rewards, times its share."""
+        totals = collections.defaultdict(float)
+        started = ((share, self.evaluate(state, self.shard_batch(rows))) for rows, share, _ in batches)
+        # The devices start on a batch before the host waits for the one before.
+        for (share, metrics), _ in itertools.pairwise(itertools.chain(started, [(0, {})])):
+            for name in sorted(metrics.keys() - {SEQUENCE_LOG_PROBS}):
+                totals[name] += share * float(metrics[name])
+        return dict(totals)
+
+    def log_probs(self, state: TrainState, pairs: Packed) -> Float[np.ndarray, "batch seq"]:
+        """For a whole batch of `pairs`, what would be their `reference`."""
+        own = jax.tree.map(lambda x: x[self.own_rows()], pairs._replace(reference=np.zeros_like(pairs.weights)))
+        return without_copies(np.asarray(self.evaluate(state, self.shard_batch(own))[SEQUENCE_LOG_PROBS]), self.layout)
+
+    def _held_out_metrics(self, state: TrainState, batch: Samples | Batch) -> dict[str, Array]:
         with self.tracing():
             loss, stats = self.model.evaluation_pipe.evaluate(**self.pipeline_arguments(state, batch))
-        return self._model_metrics(loss, stats)["lm_loss"]
+        metrics = self._model_metrics(loss, stats)
+        if not self.spec.batch.is_preference:
+            return {"loss": metrics["lm_loss"]}
+        (log_probs,) = (value for path, value in stats.items() if path.endswith(f"/{SEQUENCE_LOG_PROBS}"))
+        rewards = {name: value for name, value in metrics.items() if "reward" in name}
+        return {"loss": metrics["dpo_loss"], SEQUENCE_LOG_PROBS: log_probs, **rewards}
 
     def _key(self) -> Key[Array, ""]:
         return jax.random.key(self.spec.seed)
@@ -269,7 +287,15 @@ class TrainStep:
         return build_optimizer(self.spec, self.model, self.moments_since, has_kernel, rates)
 
     def _init(self) -> TrainState:
-        return self._start(*self.model.init(self._key()))
+        return self._with_base_apart(*self.model.init(self._key()))
+
+    def _with_base_apart(self, params: Stacks, model_state: Stacks) -> TrainState:
+        base = self._in_compute_dtypes({stack: params[stack] for stack in self.base_stacks})
+        trained = {stack: weights for stack, weights in params.items() if stack not in base}
+        return self._start(trained, model_state)._replace(base=base or None)
+
+    def _in_compute_dtypes(self, params: Stacks) -> Stacks:
+        return {stack: weights.astype(self.compute_dtypes[stack]) for stack, weights in params.items()}
 
     def _start(self, params: Stacks, model_state: Stacks) -> TrainState:
         return TrainState(params, model_state, self._tx.init(params), params if self.spec.optimizer.ema else None)
@@ -278,7 +304,7 @@ class TrainStep:
         with self.tracing():
             arguments = self.pipeline_arguments(state, batch)
             (loss, stats), grads = self.pipe.value_and_grad(**arguments, frozen=self.frozen_stacks)
-        grads = {stack: self._without_frozen(stack, grad) for stack, grad in grads.items()}
+        grads = {stack: self._without_frozen(stack, grads[stack]) for stack in state.params}
         updates, optimizer = self._optimizer(rates).update(grads, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         if self._qk_clip:
@@ -294,7 +320,8 @@ class TrainStep:
         metrics = self.norms.measure(state.params, grads, updates) | self._batch_metrics(batch, stats)
         metrics |= self._model_metrics(loss, stats)  # A model that has a metric of such a name keeps its own.
         metrics |= {"loss": loss, "grad_norm": norm, "learning_rate": jnp.float32(rate), "skipped": ~is_finite}
-        return jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state), metrics
+        kept = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), stepped, state._replace(base=None))
+        return kept._replace(base=state.base), metrics
 
     def _batch_metrics(self, batch: Samples | Batch, stats: Mapping[str, PyTree]) -> Metrics:
         metrics: Metrics = {**sown_by_layer(stats, list(self.model.layers), self._microbatches)}

@@ -216,9 +216,9 @@ def test_check_takes_the_devices_that_are_left():
 )
 def test_settings_are_compared_with_every_process(monkeypatch, ours, theirs, message):
     sent = []
-    monkeypatch.setattr(agreement, "_exchange", lambda value: sent.append(value) or [value])
+    monkeypatch.setattr(agreement, "from_all_processes", lambda value: sent.append(value) or [value])
     agreement.check_same_settings(load_config("glm5-tiny", [theirs]).model_dump(mode="json"))
-    monkeypatch.setattr(agreement, "_exchange", lambda value: [value, value, sent.pop(0)])
+    monkeypatch.setattr(agreement, "from_all_processes", lambda value: [value, value, sent.pop(0)])
     with pytest.raises(agreement.SharedError, match=message) if message else contextlib.nullcontext():
         agreement.check_same_settings(load_config("glm5-tiny", [ours]).model_dump(mode="json"))
 
@@ -227,7 +227,7 @@ def test_the_others_do_not_repeat_what_failed_in_the_main_process(monkeypatch, t
     answers = iter([[".starting-1", None], ["Line 9 is not JSON.", None]])
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "process_index", lambda: 1)
-    monkeypatch.setattr(agreement, "_exchange", lambda value: next(answers))
+    monkeypatch.setattr(agreement, "from_all_processes", lambda value: next(answers))
     with pytest.raises(ValueError, match="In process 0: Line 9"), agreement.main_process_first(tmp_path):
         pytest.fail("It entered the block.")
 
@@ -237,7 +237,7 @@ def test_the_others_wait_for_the_main_process(monkeypatch, tmp_path):
     answers = iter([[marker.name, None], [None, None], [{}, {}], [None, None]])
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "process_index", lambda: 1)
-    monkeypatch.setattr(agreement, "_exchange", lambda value: next(answers))
+    monkeypatch.setattr(agreement, "from_all_processes", lambda value: next(answers))
     threading.Timer(0.1, marker.unlink).start()
     with agreement.main_process_first(tmp_path):
         assert not marker.exists()

@@ -294,5 +294,5 @@ def test_the_time_is_the_best_after_a_warm_up(monkeypatch):
 def test_a_time_is_the_slowest_processes(llama, monkeypatch):
     (call,) = comparisons(llama)
     monkeypatch.setattr(checks, "best_seconds", lambda run: float(len(run())))
-    monkeypatch.setattr("jaxmuon.training.cluster.sync._exchange", lambda own: [own, 3 * own])
+    monkeypatch.setattr("jaxmuon.training.cluster.sync.from_all_processes", lambda own: [own, 3 * own])
     assert checks.time_call(llama, llama.kernels, call) == Timing(6.0)  # Its two passes count as a second each.

@@ -56,8 +56,8 @@ def test_packed_documents_with_uneven_weights_give_the_weighted_mean_of_each_alo
     train_step, state = started(folder, "mesh.stage=2 mesh.data=2 batch.microbatches=2 data.seq_len=12")
     documents = Documents(jnp.asarray(positions), jnp.cumsum(positions == 0, axis=1))
     batch = Batch(*map(jnp.asarray, (tokens, targets, weights)), documents)
-    assert train_step.evaluate(state, batch) == pytest.approx(expected, rel=1e-5)
-    assert train_step.evaluate(state, batch._replace(weights=jnp.zeros((4, 12)))) == 0
+    assert train_step.evaluate(state, batch)["loss"] == pytest.approx(expected, rel=1e-5)
+    assert train_step.evaluate(state, batch._replace(weights=jnp.zeros((4, 12))))["loss"] == 0
 
 
 def test_a_deeper_target_counts_only_within_its_document():

@@ -43,7 +43,7 @@ def test_loss_terms_and_expert_biases(variant, tmp_path):
 
     train_step = step_of(config)
     state = train_step.start(*map(train_step.pipe.stack, nnx.state(model, nnx.Param, ...)))
-    assert train_step.evaluate(state, TOKENS) == pytest.approx(expected["lm_loss"], rel=1e-5)
+    assert train_step.evaluate(state, TOKENS)["loss"] == pytest.approx(expected["lm_loss"], rel=1e-5)
     state, metrics = train_step.step(state, TOKENS)
     assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
 

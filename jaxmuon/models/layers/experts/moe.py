@@ -1,6 +1,7 @@
 """A mixture of experts (MoE) that drops no token."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from jaxmuon.models.layers.adapter import Adapter
 from jaxmuon.models.layers.experts.dispatch import ExpertWeights, mix_experts
 from jaxmuon.models.layers.factory import ZEROS, Hidden, WeightFactory
 from jaxmuon.models.layers.mlp import GatedMlp
@@ -129,6 +131,8 @@ class Router(nnx.Module):
 class Experts(nnx.Module):
     """Gated feed-forward networks, stacked, of which a token uses `chosen`."""
 
+    adapters: Mapping[str, Adapter] = {}  # By the name of their weight.
+
     def __init__(self, count: int, chosen: int, hidden: int, width: int, make: WeightFactory) -> None:
         declared = {"sharding": PartitionSpec(make.axes.experts), "rule": "muon", "active_share": chosen / count}
         # A weight that the tensor axis repeats needs its gradient summed over that axis, which a sink does not allow.
@@ -141,13 +145,17 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Hidden, routing: Routing) -> Hidden:
         rows, experts, gates = (jax.lax.collapse(array, 0, 2) for array in (x, routing.experts, routing.gates))
-        values = [param.get_value() for param in (self.gate_proj, self.up_proj, self.down_proj)]
+        values = list(map(self._weight, ExpertWeights._fields))
         weights = ExpertWeights(*map(as_matrices, values))
         mixed, sinks = mix_experts(rows, experts, gates, weights, self.axes, self.in_float8)
         for value, sink in zip(values, sinks, strict=True):
             if is_in_stack(value):
                 value.sink = sink
         return mixed.reshape(x.shape)
+
+    def _weight(self, name: str) -> Any:
+        value = getattr(self, name).get_value()
+        return self.adapters[name].added_to(value) if name in self.adapters else value
 
 
 def as_matrices(value: Any) -> ExpertMatrices:
