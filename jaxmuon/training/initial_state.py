@@ -135,7 +135,7 @@ def restore_finite(saved: CheckpointReader, train_step: TrainStep) -> TrainState
 
 def _fresh_except(trained: Collection[str], state: TrainState, train_step: TrainStep) -> TrainState:
     """Starts the optimizer's state afresh in every slot, padding too, but those of the `trained` weights."""
-    is_trained = train_step.pipe.stack_options(
+    is_trained = train_step.model.stack_options(
         map_with_path(lambda path, _: path in trained, train_step.model.abstract_params)
     )
     if all(slots.all() for slots in is_trained.values()):

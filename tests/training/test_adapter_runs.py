@@ -70,7 +70,7 @@ def test_a_run_finds_a_base_that_has_moved_and_refuses_another(tuned, tmp_path):
     settings = f"model.pretrained={base}", "lora.rank=4"
     moved = base.rename(tuned.with_name("moved"))
     try:
-        with pytest.raises(SystemExit, match="holds only adapters, and their base .* is gone"):
+        with pytest.raises(SystemExit, match=r"holds only adapters, and their base .* is gone"):
             train(run, *settings)
         change_a_weight(shutil.copytree(moved, run / "base"))
         with pytest.raises(SystemExit, match="adapters are of another base"):

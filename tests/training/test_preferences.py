@@ -126,7 +126,7 @@ def test_a_layer_for_further_tokens_keeps_its_bits(tmp_path):
         ("data.format=chat loss.dpo_beta=0.5", "only data.format=preference reads it"),
         ("data.format=chat", "set data.format=preference"),
         ("loss.z_weight=0.1", "no such term"),
-        ("data.seq_len=48", "no pair .* with both its sides.* Set it to 6\\d"),
+        ("data.seq_len=40", "no pair .* with both its sides.* Set it to 6\\d"),
         (f"loss.reference={DATA}/llama", "cannot be the reference model.*only 256 tokens"),
         ("data.path=null", "records with `prompt`"),
     ],

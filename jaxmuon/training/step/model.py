@@ -21,6 +21,7 @@ from jaxmuon.models.lora import add_adapters
 from jaxmuon.models.ops import choices_saveable, dear_saveable, products_saveable
 from jaxmuon.models.settings import LoraConfig, LossConfig
 from jaxmuon.models.weights import active_size, declaration_of, variables_by_path
+from jaxmuon.optim import leaves_by_path
 from jaxmuon.training.cluster.layout import BATCH_AXES, Layout
 from jaxmuon.training.cluster.mesh import linked_neighbours
 from jaxmuon.training.state import Stacks
@@ -51,6 +52,7 @@ class PipelinedModel:
         chunks: The names of the layers in each chunk.
         pipe: The pipeline.
         base: Under LoRA, the paths of the parameters that are no adapters.
+        base_stacks: The stacks that hold those.
         abstract_params: The plain tree of all other parameters, to write options against.
         evaluation_pipe: The same in `eval()` mode.
         is_random: Whether the layers hold random streams.
@@ -92,6 +94,7 @@ class PipelinedModel:
         self.chunks = self.balance(mesh.shape["stage"] * layout.chunks_per_stage)
         self.pipe = self.evaluation_pipe = self._pipeline(self.layers)
         self._check_variables()
+        self.base_stacks = sorted({place.stack for path, place in self.pipe.places.items() if path in self.base})
         self.abstract_params = nnx.filter_state(
             self.pipe.abstract_params(), lambda keys, _: "/".join(map(str, keys)) not in self.base
         )
@@ -139,6 +142,11 @@ class PipelinedModel:
     @property
     def adapter_count(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_params)) if self.base else 0
+
+    def stack_options(self, tree: PyTree) -> dict[str, Any]:
+        """As the pipeline's, for a tree like `abstract_params`. No stack has both adapters and weights of the base."""
+        stacked = self.pipe.stack_options(dict.fromkeys(self.base, 0) | leaves_by_path(tree))
+        return {stack: option for stack, option in stacked.items() if stack not in self.base_stacks}
 
     def init(self, key: Key[Array, ""]) -> tuple[Stacks, Stacks]:
         """The parameters and the other variables. A key gives the same values in every layout."""

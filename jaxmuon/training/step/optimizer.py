@@ -37,7 +37,7 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, settings: OptimizerConfig, model: PipelinedModel) -> Self:
-        ratios = model.pipe.stack_options(lr_ratios(settings, model))
+        ratios = model.stack_options(lr_ratios(settings, model))
         by_slot = [np.ravel(ratios[stack] * ~frozen) for stack, frozen in frozen_slots(settings, model).items()]
         return cls(PeakLearningRates.of(settings), np.concatenate(by_slot, dtype=np.float32))
 
@@ -59,7 +59,7 @@ def build_optimizer(
 ) -> optax.GradientTransformation:
     """The `rates` may be traced, and are by default those of the settings."""
     settings = spec.optimizer
-    by_stack = model.pipe.stack_options
+    by_stack = model.stack_options
     frozen = frozen_slots(settings, model)
     rates = rates or Rates.of(settings, model)
     rules = _stack_rules(settings, model)
@@ -96,7 +96,7 @@ def describe_weights(spec: StepSpec, model: PipelinedModel) -> str:
 
 def frozen_slots(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, Any]:
     """For each stack, which of its weights are frozen, as booleans `[stage, slot]`. Padding counts as frozen."""
-    return jax.tree.map(np.logical_not, model.pipe.stack_options(trained_mask(settings, model)))
+    return jax.tree.map(np.logical_not, model.stack_options(trained_mask(settings, model)))
 
 
 def held_weights(settings: OptimizerConfig, model: PipelinedModel) -> set[str]:
@@ -159,7 +159,7 @@ def _scheduled_decays(settings: OptimizerConfig, schedule: Schedule, decays: PyT
 def _stack_rules(settings: OptimizerConfig, model: PipelinedModel) -> dict[str, Any]:
     rules = update_rules(settings, model)
     try:
-        return model.pipe.stack_options(rules)
+        return model.stack_options(rules)
     except ValueError as error:
         raise ValueError(f"optimizer.rules and optimizer.hyperball must treat like layers alike. {error}") from None
 

@@ -121,8 +121,7 @@ class TrainStep:
         self._microbatches = layout.microbatches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         places = self.pipe.places
         self._frozen = frozen_slots(spec.optimizer, self.model)
-        self.base_stacks = sorted({places[path].stack for path in self.model.base})
-        self.frozen_stacks = [*self.base_stacks, *(stack for stack, slots in self._frozen.items() if slots.all())]
+        self.frozen_stacks = [*self.model.base_stacks, *(stack for stack, slots in self._frozen.items() if slots.all())]
         self.moments_since = {
             path: moments_since.get(path, updates)
             for path, (stack, stage, slot) in places.items()
@@ -290,7 +289,7 @@ class TrainStep:
         return self._with_base_apart(*self.model.init(self._key()))
 
     def _with_base_apart(self, params: Stacks, model_state: Stacks) -> TrainState:
-        base = self._in_compute_dtypes({stack: params[stack] for stack in self.base_stacks})
+        base = self._in_compute_dtypes({stack: params[stack] for stack in self.model.base_stacks})
         trained = {stack: weights for stack, weights in params.items() if stack not in base}
         return self._start(trained, model_state)._replace(base=base or None)
 

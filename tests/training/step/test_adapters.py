@@ -13,6 +13,7 @@ from jaxmuon.models import load_pretrained
 from jaxmuon.models.family import abstract_model
 from jaxmuon.models.hf import PretrainedWeights
 from jaxmuon.models.lora import add_adapters
+from jaxmuon.models.ops import Kernels
 from jaxmuon.models.weights import variables_by_path
 from jaxmuon.optim import leaves_by_path
 from jaxmuon.training.checkpoint.pretrained import filled_stacks
@@ -25,6 +26,10 @@ LAYOUTS = [
     ("kimi_k2", "mesh.stage=2 mesh.data=2 mesh.tensor=2 mesh.expert=4 batch.microbatches=2 lora.targets=*"),
     ("qwen2", "mesh.stage=1 mesh.data=2 mesh.tensor=2 mesh.context=2 mesh.fsdp=true batch.microbatches=1"),
 ]
+
+
+def planned(config):
+    return abstract_step_of(config, kernels=Kernels(None))
 
 
 def configured(case, overrides=""):
@@ -71,7 +76,7 @@ def test_the_loss_and_gradients_are_those_of_the_merged_model(case, layout):
 
 
 def test_the_base_is_held_once_in_the_compute_dtype():
-    train_step = abstract_step_of(load_config("llama-8b", ["lora.rank=16", "mesh={data: 1, fsdp: false}"]))
+    train_step = planned(load_config("llama-8b", ["lora.rank=16", "mesh={data: 1, fsdp: false}"]))
     adapters = train_step.model.adapter_count
     base = train_step.model.parameter_count - adapters
     sizes = bytes_per_device(train_step)
@@ -93,7 +98,7 @@ def test_the_default_targets_are_all_projections_outside_the_routed_experts():
 
 
 def test_lr_ratio_reaches_each_factor():
-    train_step = abstract_step_of(configured("qwen2", "mesh.stage=1 optimizer.lr_ratio.*/lora_b=16"))
+    train_step = planned(configured("qwen2", "mesh.stage=1 optimizer.lr_ratio.*/lora_b=16"))
     ratios = train_step.rates.by_stack(train_step._frozen)
     assert {(name[-6:], float(x.max())) for name, x in ratios.items()} == {("lora_a", 1), ("lora_b", 16)}
 
@@ -111,4 +116,4 @@ def test_lr_ratio_reaches_each_factor():
 )
 def test_mistakes_are_named(overrides, message):
     with pytest.raises(ValueError, match=message):
-        abstract_step_of(configured("qwen2", f"mesh.stage=1 {overrides}"))
+        planned(configured("qwen2", f"mesh.stage=1 {overrides}"))
