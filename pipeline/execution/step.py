@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from pipeline.execution.executor import Executor, PipelinePlan, StepArguments
+from pipeline.execution.executor import Executor, PipelinePlan, StepArguments, count_bytes
+from pipeline.execution.prefetching import PrefetchingExecutor
 from pipeline.execution.programs import vary
 from pipeline.execution.scheduled import ScheduledExecutor
 from pipeline.execution.unrolled import UnrolledExecutor
-from pipeline.execution.unrolled_fsdp import UnrolledFsdpExecutor
 from pipeline.stacks.layers import Role
 from pipeline.stacks.stats import Stats
 from pipeline.stacks.storage import STAGE, Stacked, axes_of
@@ -98,7 +98,8 @@ class Step:
         gathered = {stack: fsdp.all_gather(shards.params[stack]) for stack, fsdp in self._gathered_once.items()}
         params = {**shards.params, **gathered}
         state = {**shards.state, **{stack: params.pop(stack) for stack in sorted(frozen)}}
-        unrolled = UnrolledFsdpExecutor if plan.gathered_by_layer else UnrolledExecutor
+        is_mostly_frozen = count_bytes(state) > count_bytes(params) and plan.in_place.isdisjoint(params)
+        unrolled = PrefetchingExecutor if plan.gathered_by_layer or is_mostly_frozen else UnrolledExecutor
         executor = unrolled if plan.is_unrolled else ScheduledExecutor
         return executor(plan, shards._replace(params=params, state=state))
 

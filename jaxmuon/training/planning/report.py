@@ -8,7 +8,7 @@ from jaxmuon.training.planning.limits import Limit
 from jaxmuon.training.planning.memory import describe_bytes
 
 _MEANINGS = {
-    "weights": "float32 weights",
+    "weights": "weights",
     "optimizer_state": "optimizer state",
     "compute_weights": "weights as a step gathers and casts them",
     "gradients": "float32 gradients",

@@ -1,14 +1,19 @@
-"""The executor for one stage under FSDP. While a layer runs, the next one's weights are gathered.
+"""The executor for one stage under FSDP, or with mostly frozen weights. While a layer runs, the next one's are fetched.
+
+To fetch a weight is to gather its shards, and for a frozen one to copy it out of its stack. The copies of all layers
+would be a second model.
 
 Barriers between the layers say when each collective may start and by when it must end. Within those bounds the
 compiler overlaps it with the layer's work. Without them it could gather all layers at once, or merge the gathers of the
 two passes, and so hold the whole model.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxtyping import PyTree
+import jax
+from jaxtyping import Array, PyTree
 
 from pipeline.execution.executor import LayerVariables, ScalarInt
 from pipeline.execution.programs import (
@@ -25,6 +30,15 @@ from pipeline.stacks.storage import Stacked
 _NO_VARIABLES: LayerVariables = {}, {}
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _InSlot:
+    """A variable that is still in its stack."""
+
+    stack: Array
+    slot: int = dataclasses.field(metadata={"static": True})
+
+
 class _BackwardPass(NamedTuple):
     """`run` maps the gathered `shards` and the cotangent of a layer's output to its gradients and its input's."""
 
@@ -32,7 +46,12 @@ class _BackwardPass(NamedTuple):
     run: Callable[[LayerVariables, PyTree], tuple[Stacked, PyTree]]
 
 
-class UnrolledFsdpExecutor(UnrolledExecutor):
+class PrefetchingExecutor(UnrolledExecutor):
+    def _variables(self, layer: int, program: LayerProgram) -> LayerVariables:
+        params, state = super()._variables(layer, program)
+        slot = self.plan.storage.slots[layer]
+        return params, state | {stack: _InSlot(self.state[stack], slot) for stack in state if not self._is_whole(stack)}
+
     def _forward(
         self, variables: list[LayerVariables], microbatch: ScalarInt, save: bool
     ) -> tuple[PyTree, list[PyTree], list[_BackwardPass]]:
@@ -72,6 +91,9 @@ class UnrolledFsdpExecutor(UnrolledExecutor):
     def _gather_after(self, x: PyTree, shards: LayerVariables) -> tuple[PyTree, LayerVariables]:
         """Returns `x`, and a layer's whole variables, whose gather cannot start before `x` exists."""
         x, (params, state) = barrier((x, shards))
+        state = {
+            stack: held.stack[0, held.slot] if isinstance(held, _InSlot) else held for stack, held in state.items()
+        }
         return x, (self._all_gather(params), self._all_gather(state))
 
 
