@@ -17,7 +17,7 @@ class TransformersStep:
         hidden, others = [], []
         for name, weight in self.model.named_parameters():
             is_hidden = weight.ndim > 1 and ".layers." in name and not name.endswith(".gate.weight")
-            if ".indexer." not in name:  # It gets no gradient.
+            if weight.requires_grad and ".indexer." not in name:  # The indexer gets no gradient.
                 (hidden if is_hidden and config.optimizer.name == "muon" else others).append(weight)
         # torch's Muon takes only matrices, so it is given views of the stacked experts.
         self.views = {weight: [*_matrices(weight.detach())] for weight in hidden}

@@ -6,6 +6,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from jaxmuon.models.ops.projection import project_up
 from jaxmuon.models.weights import declaration_of, declare
 
 _UNIFORM = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # Within 1 / sqrt(n_in), as in PEFT.
@@ -36,7 +37,7 @@ class Adapter(nnx.Module):
         self.lora_b = factor((rank, n_out), (None, columns), jax.nn.initializers.zeros)
 
     def __call__(self, x: Float[Array, "*batch n_in"]) -> Float[Array, "*batch n_out"]:
-        return (self.scale * (x @ self.lora_a[...])) @ self.lora_b[...]
+        return project_up(self.scale * (x @ self.lora_a[...]), self.lora_b[...])
 
     def added_to(self, weight: Float[Array, "*experts n_in n_out"]) -> Float[Array, "*experts n_in n_out"]:
         """For a layer that needs the matrix itself. The sum is rounded once, as a fully tuned weight would be."""

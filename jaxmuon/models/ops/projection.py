@@ -31,6 +31,25 @@ def project(
     return jax.lax.platform_dependent(cpu=by_halves, default=whole)
 
 
+def project_up(narrow: Float[Array, "*batch rank"], kernel: Float[Array, "rank n_out"]) -> Float[Array, "*batch n_out"]:
+    """For the kernel's gradient JAX would transpose the wide operand, which takes a CPU longer than the products."""
+    operands = narrow.reshape(-1, len(kernel)), kernel
+    return _up_product(*vary(operands, varying_axes(operands))).reshape(*narrow.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _up_product(narrow: Float[Array, "rows rank"], kernel: Float[Array, "rank n_out"]) -> Array:
+    return narrow @ kernel
+
+
+def _up_backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    narrow, kernel = operands
+    return cotangent @ kernel.T, narrow.T @ cotangent
+
+
+_up_product.defvjp(lambda narrow, kernel: (narrow @ kernel, (narrow, kernel)), _up_backward)
+
+
 def project_in_float8(x: Float[Array, "*batch n_in"], kernel: Float[Array, "n_in n_out"], *_: Any, **__: Any) -> Array:
     """The same with both operands rounded, as are those of the two products of the backward pass."""
     operands = x.reshape(-1, len(kernel)), kernel
