@@ -18,7 +18,7 @@ plugins:
 nav:
   - README.md
   - Guides: [pretraining.md, finetuning.md, evaluation.md, generation.md, own-models.md, troubleshooting.md]
-  - The trainer: [training.md, config.md, data.md, chats.md, checkpoints.md, models.md]
+  - The trainer: [training.md, config.md, data.md, chats.md, adapters.md, preferences.md, checkpoints.md, models.md]
   - At scale: [devices.md, planning.md, clusters.md, accelerators.md, glm5-744b.md]
   - The libraries: [optimizer.md, ties.md, pipeline.md, testing.md, migrating.md, api.md]
   - The project: [CHANGELOG.md, CONTRIBUTING.md, architecture.md, measurements.md, speed.md, tests/fixtures/README.md]

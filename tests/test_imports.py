@@ -49,6 +49,8 @@ MAY_IMPORT = {
     "jaxmuon.training.monitoring": training("config", "cluster"),
     "jaxmuon.training.kernels": training("config", "cluster", "step"),
     "jaxmuon.training.planning": training("config", "cluster", "step"),
+    "jaxmuon.inference": training("config", "cluster", "stored_model"),
+    "jaxmuon.harness": (*training("monitoring"), "jaxmuon.inference"),
 }
 
 

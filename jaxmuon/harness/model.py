@@ -41,10 +41,6 @@ class JaxmuonLM(TemplateLM):
         batch_size: How many prompts are continued at once.
         seed: For tasks that sample.
         settings: Further overrides, such as `dtype="bfloat16"`. JAX chooses the device, so a `device` is ignored.
-
-    Example:
-        >>> from jaxmuon.harness import JaxmuonLM  # doctest: +SKIP
-        >>> JaxmuonLM("runs/smollm2-chat", ["mesh.tensor=2"], dtype="bfloat16")  # doctest: +SKIP
     """
 
     def __init__(

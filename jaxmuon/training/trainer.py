@@ -340,6 +340,8 @@ class Trainer:
             summary.log_branch(
                 start.data_state.folder.path, start.parent_checkpoint.step, behind, self._total_steps, warmup_steps
             )
+        if not start.keeps_optimizer:
+            summary.log_new_optimizer()
         summary.log_changes(start.changes(self._checkpoint_settings))
         if start.own_checkpoint and start.own_checkpoint.manifest.ruined:
             log.warning(non_finite(start.step))

@@ -25,6 +25,8 @@ ENGINES_READ = {
     "qwen3_moe": EXPERTS + "use_sliding_window attention_bias num_experts decoder_sparse_step mlp_only_layers",
     "glm4_moe": SIGMOID + "attention_bias use_qk_norm partial_rotary_factor",
     "deepseek_v3": SIGMOID + LATENT,
+    "glm4_moe_lite": SIGMOID + LATENT,
+    "deepseek_v32": SIGMOID + LATENT + "index_n_heads index_head_dim index_topk",
     "glm_moe_dsa": SIGMOID + LATENT + "index_n_heads index_head_dim index_topk indexer_types indexer_rope_interleave",
 }
 

@@ -13,6 +13,7 @@ from jaxmuon.training.config.yaml_text import read_yaml
 from jaxmuon.training.monitoring.curves import read_metrics
 from jaxmuon.training.run_folder import CONFIG_NAME
 
+_SCORES = "eval_loss", "source_loss", "eval_reward_accuracy"
 _LAST_STEPS = 20  # The training loss is a mean over these, since one batch's is mostly noise.
 _WHAT_IS_SCORED = ("data.", "eval.batches", "eval.data", "batch.size", "model.pretrained", "init_from")
 
@@ -60,7 +61,7 @@ def _final_metrics(folder: Path) -> dict[str, float | None]:
     final["lm_loss"] = statistics.fmean(line.get("lm_loss", math.nan) for line in lines[-_LAST_STEPS:])
     scored = [line for line in lines if any(name.startswith("eval_loss") for name in line)]
     if scored:
-        final |= {name: x for name, x in scored[-1].items() if name.startswith(("eval_loss", "source_loss"))}
+        final |= {name: x for name, x in scored[-1].items() if name.startswith(_SCORES)}
         final["eval_step"] = int(scored[-1]["step"])
     return {name: value if math.isfinite(value) else None for name, value in final.items()}
 

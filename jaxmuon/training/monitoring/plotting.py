@@ -19,7 +19,10 @@ from jaxmuon.training.monitoring.curves import Axis, Curve, LayerGrid, read_curv
 
 _DEFAULT_TITLES = {
     "lm_loss": "Training loss, nats a token",
-    "eval_loss": "Held-out loss, nats a token",
+    "dpo_loss": "DPO loss, nats a pair",
+    "reward_margin": "Reward of the chosen, over the rejected",
+    "eval_loss": "Held-out loss, nats",
+    "eval_reward_accuracy": "Held-out preference accuracy",
     "source_loss": "Held-out loss",
     "grad_norm": "Gradient norm, before clipping",
     "learning_rate": "Learning rate",
@@ -157,7 +160,7 @@ def _title(name: str) -> str:
     metric, _, source = name.partition("/")
     if metric == "source_loss":
         return f"Held-out loss of {source}"
-    return f"Loss on {source}, nats a token" if metric == "eval_loss" and source else _DEFAULT_TITLES.get(name, name)
+    return f"Loss on {source}, nats" if metric == "eval_loss" and source else _DEFAULT_TITLES.get(name, name)
 
 
 def _abbreviated(count: float) -> str:

@@ -70,6 +70,10 @@ def log_branch(parent: Path, step: int, updates_behind: int, steps: int, warmup_
     log.info(f"Branch   from step {step} of {parent}. {schedule}")
 
 
+def log_new_optimizer() -> None:
+    log_notes(["The branch has other adapters or another kind of loss, so its optimizer starts afresh."])
+
+
 def log_changes(changes: Changes) -> None:
     for key, values in changes.items():
         if key == "kernels" and None in values:  # A mapping has lines of its own.
