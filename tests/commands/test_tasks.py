@@ -62,7 +62,8 @@ def test_both_commands_give_the_plain_models_scores_and_texts(folder):
         nats / math.log(2) / sum(map(len, texts)), rel=1e-5
     )
 
-    own = "--model jaxmuon --model_args pretrained=model,mesh.tensor=2 --include_path tasks --log_samples --output_path out"
+    own = "--model jaxmuon --model_args pretrained=model,mesh.tensor=2"
+    own += " --include_path tasks --log_samples --output_path out"
     theirs = run(folder, sys.executable, "-m", "jaxmuon.harness", *flags, *own.split())
     assert theirs.returncode == 0, theirs.stderr
 

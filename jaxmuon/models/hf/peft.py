@@ -145,7 +145,8 @@ def write_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": list(by_module),
+        # transformers 5 holds a layer's experts as one module. PEFT would leave out any that are named by number.
+        "target_modules": list(dict.fromkeys(re.sub(r"\.experts\.\d+\.", ".experts.", name) for name in by_module)),
     }
     weights = safetensors.numpy.save(tensors, metadata={"format": "pt", _BASE_DIGEST: base.digest or ""})
     for name, content in {**companions, ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: to_json(settings)}.items():
