@@ -13,7 +13,7 @@ from measuring import print_header, print_row
 from jaxmuon.training import train
 
 SETTINGS = "lora.rank=16 steps=32 batch={size:1,microbatches:1} eval.batches=8 pipeline.recompute=selective trackers=[]"
-FIRST_RATES = {"muon": 8e-3, "adamw": 1e-3}
+FIRST_RATES = {"muon": 4e-3, "adamw": 2e-3}
 
 
 def held_out_loss(overrides: list[str], name: str, rate: float, seed: int = 0) -> float:

@@ -69,13 +69,12 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
 
     def configured(*more: str) -> Config:
-        return load_config("smollm2-chat", [*SETTINGS, "optimizer.name=adamw", *arguments.overrides, *more])
+        return load_config("smollm2-chat", [*SETTINGS, *arguments.overrides, *more])
 
     config = configured()
     tokens, rows = random_batch(config), config.batch.size // config.batch.microbatches
     runners = {
         "jaxmuon, as the recipe has it": OurAdapterStep(config, tokens),
-        "jaxmuon, with Muon": OurAdapterStep(configured("optimizer.name=muon"), tokens),
         "jaxmuon, recompute selective": OurAdapterStep(configured("pipeline.recompute=selective"), tokens),
         "PEFT": TransformersStep(config, tokens, peft_model(checkpointing=False), rows),
         "PEFT, checkpointing": TransformersStep(config, tokens, peft_model(checkpointing=True), rows),

@@ -137,7 +137,7 @@ def _small_config(settings: dict[str, Any], unit: int) -> Config:
         "data": {"seq_len": math.lcm(8 * unit, mesh.context * mesh.tensor)},
         "batch": {"size": microbatches * mesh.replicas, "microbatches": microbatches},
         "optimizer": {"learning_rate": 3e-3, "warmup_steps": 0, "lr_ratio": {}, "frozen": {}},
-        "lora": {},
+        "lora": {"targets": None},
     }
     return revised(settings, changes)
 

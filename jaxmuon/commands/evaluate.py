@@ -192,7 +192,7 @@ def _run_settings(manifest: Manifest, changes: dict[str, Any]) -> dict[str, Any]
     data = changes.get("data")
     if isinstance(data, dict) and data.get("format", config.data.format) != config.data.format:
         own["loss"] = config.loss.model_dump(exclude={"dpo_beta", "reference", "z_weight"})  # They suit only its own.
-    return config.model_dump() | own | _ONE_DEVICE | {"lora": {}}  # Any adapters are merged.
+    return config.model_dump() | own | _ONE_DEVICE
 
 
 def _pretrained_settings(name: str, changes: dict[str, Any]) -> dict[str, Any]:

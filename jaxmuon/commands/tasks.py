@@ -6,7 +6,10 @@ import importlib.util
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
+
+import jinja2
 
 from jaxmuon.commands.errors import checking
 from jaxmuon.commands.processes import joining
@@ -15,7 +18,7 @@ from jaxmuon.io.paths import as_path
 
 
 def run(arguments: Namespace) -> None:
-    with checking(), contextlib.redirect_stdout(sys.stderr):  # The harness prints its progress.
+    with checking(), _blaming(arguments.tasks), contextlib.redirect_stdout(sys.stderr):  # For its progress.
         _check_flags(arguments)
         import lm_eval
         from lm_eval.utils import handle_non_serializable, make_table
@@ -40,6 +43,16 @@ def run(arguments: Namespace) -> None:
         show(json.dumps(kept, default=handle_non_serializable))
     else:
         show(make_table(outcome).rstrip())
+
+
+@contextlib.contextmanager
+def _blaming(tasks: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ValueError(f"A task of {tasks} needs a further package, which pip can install: {error}") from None
+    except jinja2.TemplateError as error:
+        raise ValueError(f"A task of {tasks} has a mistake in a template of its YAML file: {error}") from None
 
 
 def _check_flags(arguments: Namespace) -> None:

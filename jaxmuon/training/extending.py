@@ -4,6 +4,7 @@ import shlex
 
 import numpy as np
 
+from jaxmuon.training.checkpoint.adapters import starting_model
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.storage import saved_steps
 from jaxmuon.training.config.specs import StepSpec
@@ -47,6 +48,9 @@ def check_rate_does_not_jump(
     words += [f"steps={steps}", f"optimizer.warmup_steps={warmup}"]
     if saved.manifest.config["batch"].get("ramp"):
         words.append("batch.ramp=null")
+    if now.batch.is_preference and not now.loss.reference:  # Or it would become the branch's own start.
+        start = starting_model(saved, folder)
+        words += [f"loss.reference={start[0]}"] if start else []
     if has_other_changes:  # The run's own config lacks those.
         advice += ". In place of its budget, give this command"
     else:

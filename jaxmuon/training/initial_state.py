@@ -62,6 +62,15 @@ class InitialState:
         """Whether the weights come from elsewhere, and this run has not yet changed them."""
         return not self._start.own_checkpoint and bool(self._start.checkpoint or self._spec.model.pretrained)
 
+    def identity(self) -> str:
+        """For a new run, that of the `StoredModel` whose weights it starts from, or "" if they are random."""
+        saved = self._start.checkpoint
+        if saved and not self._makes_base:
+            return saved.identity
+        if self.base:
+            return self.base.source.digest or ""
+        return self._weights.digest() if self._weights else ""
+
     def prepare(self) -> None:
         """A checkpoint may be dropped, so adapters on its weights get a copy of them in the run's own folder."""
         saved = self._start.checkpoint
@@ -81,14 +90,14 @@ class InitialState:
             return self.restore(saved, train_step)
         if saved and self._keeps_adapters:
             params, model_state, *_ = saved.restore_model(train_step.state_spec)
-            return self._with_base(train_step.start(params, model_state), train_step)
+            return with_base(train_step.start(params, model_state), self.base, train_step)
         if self.base:
             model_state = filled_stacks(train_step.pipe, train_step.abstract_state.model_state, self.base.weights.read)
-            return self._with_base(train_step.start(_new_adapters(train_step), model_state), train_step)
+            return with_base(train_step.start(_new_adapters(train_step), model_state), self.base, train_step)
         return train_step.start(*pretrained_stacks(train_step.pipe, self._weights)) if self._weights else None
 
     def restore(self, saved: CheckpointReader, train_step: TrainStep) -> TrainState:
-        return self._with_base(restore_finite(saved, train_step), train_step)
+        return with_base(restore_finite(saved, train_step), self.base, train_step)
 
     def _open(self) -> OpenBase | None:
         """The base that this run or its parent has, unchecked."""
@@ -106,12 +115,10 @@ class InitialState:
             self._weights = PretrainedWeights(model.pretrained, model)
         return None
 
-    def _with_base(self, state: TrainState, train_step: TrainStep) -> TrainState:
-        if self.base is None:
-            return state
-        return state._replace(
-            base=filled_stacks(train_step.pipe, train_step.abstract_state.base, self.base.weights.read)
-        )
+
+def with_base(state: TrainState, base: OpenBase | None, train_step: TrainStep) -> TrainState:
+    stacks = train_step.abstract_state.base
+    return state._replace(base=filled_stacks(train_step.pipe, stacks, base.weights.read)) if base else state
 
 
 def compile_and_initialize(train_step: TrainStep) -> tuple[CompiledStep, TrainState]:

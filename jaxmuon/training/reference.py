@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterable
 
 from jaxmuon.data import Packed, Tokenizer, first_difference
-from jaxmuon.models.settings import LoraConfig
 from jaxmuon.training.cluster.logger import log
+from jaxmuon.training.cluster.mesh import is_main_process
 from jaxmuon.training.config.settings import OptimizerConfig
 from jaxmuon.training.inputs.reference import ReferenceTable
 from jaxmuon.training.monitoring.console import counting
@@ -44,21 +44,18 @@ class Reference:
             model = held.enter_context(stored_model(*source))
             model.open()
             _check_tokens(model, policy, tokenizer)
-            identity = model.identity()
-            if self.table.model not in ("", identity):
-                raise ValueError("Its weights are no longer those with which the run began.")
-            unused = {"lora": LoraConfig(), "optimizer": OptimizerConfig(learning_rate=0)}
-            train_step = TrainStep(policy.spec._replace(model=model.config, **unused), policy.layout, policy.mesh)
+            self._check_is_same(model)
+            spec = policy.spec._replace(model=model.config, lora=model.lora, optimizer=OptimizerConfig(learning_rate=0))
+            train_step = TrainStep(spec, policy.layout, policy.mesh)
         except ValueError as error:
             raise ValueError(
-                f"{source[0]} cannot be the reference model, which loss.reference names. {error}"
+                f"{source[0]} cannot be the reference model. Name that with loss.reference. {error}"
             ) from None
-        self.table.model = identity
         self._load = lambda policy: (train_step.with_kernels(policy.kernels), model.state(train_step))
 
     def fill_from_stored(self, policy: TrainStep) -> None:
         """If one was opened. Call it while the devices' memory is free."""
-        if self._load:
+        if self._load and not self.is_complete:
             self.fill(*self._load(policy))
 
     def fill(self, train_step: TrainStep, state: TrainState) -> None:
@@ -66,6 +63,14 @@ class Reference:
         rows = counting(self._rows(), None, "Scoring the reference")
         self.table.fill(rows, functools.partial(train_step.log_probs, state), train_step.spec.batch.size)
         self.is_complete = True
+
+    def _check_is_same(self, model: StoredModel) -> None:
+        if not is_main_process():  # It takes reading all the weights.
+            return
+        identity = model.identity()
+        if self.table.model not in ("", identity):
+            raise ValueError("Its weights are not those with which the run began.")
+        self.table.model = identity
 
 
 def _check_tokens(model: StoredModel, policy: TrainStep, tokenizer: Tokenizer | None) -> None:

@@ -2,23 +2,24 @@
 
 import contextlib
 import functools
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxmuon.data import Tokenizer, load_tokenizer
+from jaxmuon.io.paths import as_path
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.hf import PretrainedWeights, adapters_base, companion_files, pretrained_config
-from jaxmuon.training.checkpoint.adapters import find_base, merged_weights
+from jaxmuon.models.settings import LoraConfig
+from jaxmuon.training.checkpoint.adapters import OpenBase, find_base, merged_weights, starting_model
 from jaxmuon.training.checkpoint.finding import find_run, held_checkpoint
 from jaxmuon.training.checkpoint.pretrained import filled_stacks
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.config.files import stored_config, trained_model
+from jaxmuon.training.initial_state import with_base
 from jaxmuon.training.inputs.tokens import pretrained_tokenizer
-from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.run_folder import RunFolder, run_and_step
 from jaxmuon.training.state import TrainState
 from jaxmuon.training.step.train_step import TrainStep
 
@@ -26,6 +27,7 @@ from jaxmuon.training.step.train_step import TrainStep
 class Pretrained:
     """A folder, or a model on the hub. Its weights are left alone until they are asked for."""
 
+    lora = LoraConfig()
     template_kwargs: Mapping[str, Any] = {}
 
     def __init__(self, name: str, config: ModelConfig) -> None:
@@ -56,8 +58,13 @@ class Pretrained:
         return self.files.read_all()
 
     def state(self, train_step: TrainStep) -> TrainState:
-        """To score with, under a step that has no adapters."""
-        return _state_to_score(self.files, train_step)
+        """To score with, under a step that has its `config` and `lora`. It has no float32 copy."""
+        pipe = train_step.pipe
+        params, model_state = pipe.abstract_stacks()
+        narrow = {stack: x.update(dtype=train_step.compute_dtypes[stack]) for stack, x in params.items()}
+        return TrainState(
+            filled_stacks(pipe, narrow, self.files.read), filled_stacks(pipe, model_state, self.files.read), None
+        )
 
     def start(self) -> tuple[str, str | None] | None:
         """The name and the revision of the model that it was tuned from, if it says."""
@@ -66,7 +73,10 @@ class Pretrained:
 
 
 class Checkpointed:
-    """A run's model, with any adapters merged. Its methods are those of `Pretrained`."""
+    """A run's model. Its methods are those of `Pretrained`.
+
+    Its `weights` have any adapters merged. Its `state` keeps them apart, and so rounds as the run did.
+    """
 
     def __init__(self, folder: RunFolder, saved: CheckpointReader, *, ema: bool = False) -> None:
         if ema:
@@ -75,22 +85,19 @@ class Checkpointed:
         self.folder = folder
         self.saved = saved
         self.config = trained_model(saved.manifest.config)
+        self.lora = stored_config(saved.manifest.config).lora
         self.template_kwargs = stored_config(saved.manifest.config).data.chat_template_kwargs
         self._ema = ema
 
     @functools.cached_property
-    def merged(self) -> PretrainedWeights | None:
-        """None if the checkpoint has all the weights."""
-        if not self.saved.manifest.base:
-            return None
-        return merged_weights(self.saved, find_base(self.saved, self.folder).checked(together=False), ema=self._ema)
+    def _base(self) -> OpenBase | None:
+        return find_base(self.saved, self.folder).checked(together=False) if self.saved.manifest.base else None
 
     def open(self) -> None:
-        _ = self.merged
+        _ = self._base
 
     def identity(self) -> str:
-        manifest = self.saved.manifest
-        return hashlib.sha256(json.dumps([manifest.checksums, manifest.updates], sort_keys=True).encode()).hexdigest()
+        return self.saved.identity
 
     def tokenizer(self) -> Tokenizer:
         if not self.folder.tokenizer_copy():
@@ -104,19 +111,16 @@ class Checkpointed:
         return self.folder.kept_files(self.folder.model_files)
 
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        return self.merged.read_all() if self.merged else self.saved.weights(ema=self._ema)
+        if self._base is None:
+            return self.saved.weights(ema=self._ema)
+        return merged_weights(self.saved, self._base, ema=self._ema).read_all()
 
     def state(self, train_step: TrainStep) -> TrainState:
-        if self.merged:
-            return _state_to_score(self.merged, train_step)
-        return self.saved.restore_model(train_step.state_spec, ema=self._ema)
+        state = self.saved.restore_model(train_step.state_spec, ema=self._ema)
+        return with_base(state, self._base, train_step)
 
     def start(self) -> tuple[str, str | None] | None:
-        manifest = self.saved.manifest
-        model = stored_config(manifest.config).model
-        if manifest.inherited.checkpoint:
-            return manifest.inherited.checkpoint, None
-        return (model.pretrained, model.revision) if model.pretrained else None
+        return starting_model(self.saved, self.folder)
 
 
 StoredModel = Pretrained | Checkpointed
@@ -127,6 +131,8 @@ def stored_model(
     name: str, revision: str | None = None, *, step: int | None = None, ema: bool = False
 ) -> Iterator[StoredModel]:
     """Until it is left, a live run keeps the checkpoint."""
+    if run_and_step(name)[1] is not None and not as_path(name).exists():
+        raise ValueError(f"There is no checkpoint {name}.")
     folder, step = find_run(name, step, ema)
     if folder is None:
         yield Pretrained(name, pretrained_config(name, revision))
@@ -140,11 +146,3 @@ def stored_model(
                 f"with --step: an earlier one, or {saved.step} to use this one all the same."
             )
         yield Checkpointed(folder, saved, ema=ema)
-
-
-def _state_to_score(weights: PretrainedWeights, train_step: TrainStep) -> TrainState:
-    """With no float32 copy."""
-    params, model_state = train_step.pipe.abstract_stacks()
-    narrow = {stack: x.update(dtype=train_step.compute_dtypes[stack]) for stack, x in params.items()}
-    params, model_state = (filled_stacks(train_step.pipe, stacks, weights.read) for stacks in (narrow, model_state))
-    return TrainState(params, model_state, None)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxmuon.data import Packed
 from jaxmuon.models import ModelConfig
 from jaxmuon.models.hf import companion_files, pretrained_config, with_special_tokens
+from jaxmuon.training.checkpoint.adapters import starting_model
 from jaxmuon.training.checkpoint.health import GoodStep, loss_spike_warning, non_finite
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.checkpoint.save import CheckpointWriter
@@ -55,14 +56,13 @@ from jaxmuon.training.planning.limits import check_fits
 from jaxmuon.training.reference import Reference
 from jaxmuon.training.reporting import open_trackers
 from jaxmuon.training.resume import find_resume_point
-from jaxmuon.training.run_folder import RunFolder
+from jaxmuon.training.run_folder import NEW_FOLDER, RunFolder
 from jaxmuon.training.running import RunningSteps
 from jaxmuon.training.state import KernelChoice, TrainState
 from jaxmuon.training.step.ramp import RampedStep
 from jaxmuon.training.step.schedules import updates_before_decay
 from jaxmuon.training.step.train_step import CompiledStep, TrainStep
 from jaxmuon.training.step.validation import Validation
-from jaxmuon.training.stored_model import Checkpointed
 
 
 def train(config: ConfigSource, *overrides: str, on_step: StepCallback | None = None) -> Path:
@@ -283,8 +283,13 @@ class Trainer:
         """Without a `name` it is the run's starting weights, which a new run has at hand."""
         own = self._start.own_checkpoint
         reference = Reference(ReferenceTable(self._folder.reference if own else None), self._pairs_ahead)
-        if not reference.is_complete and (name or own):
-            source = (name, None) if name else own and Checkpointed(self._folder, own).start()
+        is_renamed = bool(own) and "loss.reference" in self._start.changes(self._checkpoint_settings)
+        if is_renamed and not reference.table.model:
+            raise ValueError(
+                f"loss.reference has changed, and nothing shows that it is the same model. Undo that, {NEW_FOLDER}"
+            )
+        if is_renamed or (not reference.is_complete and (name or own)):
+            source = (name, None) if name else own and starting_model(own, self._folder)
             reference.open(source, self._train_step, self._data.tokenizer, self._parent_lock)
         return reference
 
@@ -298,6 +303,7 @@ class Trainer:
     def _complete_reference(self, reference: Reference, state: TrainState) -> None:
         if not reference.is_complete:
             reference.fill(self._train_step, state)
+            reference.table.model = self._initial.identity() if is_main_process() else ""
         if is_main_process():
             reference.table.save(self._folder.reference)
         self._validation.map_rows(reference.table.attach)
@@ -342,6 +348,8 @@ class Trainer:
             )
         if not start.keeps_optimizer:
             summary.log_new_optimizer()
+        elif start.parent_checkpoint and spec.batch.is_preference and not spec.loss.reference:
+            summary.log_new_reference()
         summary.log_changes(start.changes(self._checkpoint_settings))
         if start.own_checkpoint and start.own_checkpoint.manifest.ruined:
             log.warning(non_finite(start.step))

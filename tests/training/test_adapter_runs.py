@@ -90,7 +90,7 @@ def test_branches_add_keep_change_and_merge_adapters(tuned, tmp_path, capsys):
     parent = tuned
     for name, overrides in {
         "same": ["mesh.stage=2"],
-        "other": ["lora.rank=2"],
+        "other": ["lora.rank=2", "optimizer.name=muon"],
         "full": ["lora.rank=null"],
         "new": ["lora.rank=2"],
     }.items():

@@ -13,6 +13,9 @@ from jaxmuon.cli import main
 from jaxmuon.data import ByteTokenizer
 from jaxmuon.training.checkpoint.restore import CheckpointReader
 from jaxmuon.training.config.files import load_config
+from jaxmuon.training.config.specs import data_spec
+from jaxmuon.training.inputs.dataset import Dataset
+from jaxmuon.training.run_folder import RunFolder
 
 CASE = DATA / "dpo"
 EXPECTED = dict(np.load(CASE / "expected.npz"))
@@ -94,15 +97,48 @@ def test_a_run_learns_a_preference_and_keeps_its_reference_when_it_resumes(polic
     unseen = f"data.path={write_pairs(tmp_path / 'c.jsonl', range(300, 310))}"
     assert scored(capsys, run, unseen)["reward_margin"] > 0
 
+    shutil.copy(CASE / "reference" / "model.safetensors", model)  # Now only the stored scores are right.
+    assert scored(capsys, run, held_out)["loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)
+    with pytest.raises(SystemExit, match="not those with which the run began"):
+        scored(capsys, run, unseen)
+    shutil.rmtree(run / "checkpoints" / "6")
+    with pytest.raises(SystemExit, match="not those with which the run began"):
+        train(run, *settings, f"loss.reference={model}")
+    assert_same_course(train(run, *settings), lines)
+
     shutil.rmtree(run / "checkpoints" / "6")
     (run / "reference.npz").unlink()
+    shutil.copy(policy / "model.safetensors", model)
     assert_same_course(train(run, *settings), lines)
-    shutil.rmtree(run / "checkpoints" / "6")
-    shutil.copy(CASE / "reference" / "model.safetensors", model)  # Now only the stored scores are right.
-    assert_same_course(train(run, *settings), lines)
-    assert scored(capsys, run, held_out)["loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)
-    with pytest.raises(SystemExit, match="no longer those with which the run began"):
-        scored(capsys, run, unseen)
+
+
+@pytest.mark.slow
+def test_eval_gives_what_a_run_with_adapters_did_in_bfloat16(policy, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(policy.parent)
+    pairs, others = write_pairs(tmp_path / "a.jsonl", range(20)), write_pairs(tmp_path / "b.jsonl", range(30, 40))
+    settings = "model.pretrained=policy", "lora.rank=2", "dtype=bfloat16", "steps=2", "optimizer.learning_rate=1e-3"
+    *_, last = train(tmp_path / "run", *settings, f"data.path={pairs}", f"eval.data.b={others}")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run" / "reference.npz").unlink()
+    margin = scored(capsys, "run", f"data.path={others}")["reward_margin"]
+    assert margin == pytest.approx(last["eval_reward_margin/b"], rel=1e-3)
+
+
+def test_no_source_trains_on_a_prompt_or_a_side_that_another_holds_out(policy, tmp_path):
+    sources = {
+        "given": [{"prompt": f"{n} is", "chosen": " good", "rejected": " bad"} for n in range(40)],
+        "same_prompts": [{"prompt": f"{n} is", "chosen": " fine", "rejected": " poor"} for n in range(39, -1, -1)],
+        "implied": [
+            {"chosen": f"x {n} is good", "rejected": f"x {n} {end}"} for end in ("no", "is bad") for n in range(20)
+        ],
+    }
+    for name, records in sources.items():
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    paths = json.dumps({f"{tmp_path}/{name}.jsonl": 1 for name in sources})
+    config = load_config("smollm2-dpo", [f"model.pretrained={policy}", f"data.path={paths}"])
+    data = Dataset(data_spec(config), RunFolder(tmp_path / "run"))
+    assert [len(source.members) // 2 for source in data.held_out] == [2, 2, 2]
+    assert [len(source.members) // 2 for source in data.training] == [36, 36, 36]
 
 
 @pytest.mark.slow

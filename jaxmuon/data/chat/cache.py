@@ -146,6 +146,8 @@ def _hash_of(chat: Chat) -> int:
     Stored runs rely on it.
     """
     messages = [message for message in chat.messages or () if message["role"] not in ("system", "developer")]
+    if chat.is_implied:
+        messages = [{"role": "assistant", "content": "".join(map(text_of, messages))}]
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()
     digest = xxhash.xxh3_64()

@@ -34,7 +34,8 @@ def read_pairs(path: Path, kind: FileKind, file: BinaryIO, rules: ChatRules) -> 
         # Many sets keep the chosen chat as `messages` too.
         rest = {key: value for key, value in record.items() if key not in (*LISTS, *REPLIES)}
         for reply in replies:
-            yield as_chat(rest | {"prompt": prompt, "completion": reply}, where, rules)
+            chat = as_chat(rest | {"prompt": prompt, "completion": reply}, where, rules)
+            yield chat._replace(is_implied=chat.is_plain and not record.get("prompt"))
 
 
 def equal_sides(where: str) -> ValueError:
@@ -69,7 +70,7 @@ def _split_texts(record: Fields, sides: Sequence[Any], where: str) -> tuple[str,
             raise ValueError(f"{where} has {name!r}, but no 'prompt'. Rename it to that, or {ignoring(name)}.")
     shared = os.path.commonprefix(sides)  # noqa: RUF071  They are no paths.
     prompt = shared.removesuffix(" ")  # That space is the start of the replies' first tokens.
-    if not prompt:
+    if not prompt or (shared.isascii() and shared.isalnum()):  # They differ within their first word.
         raise _other_prompts(where)
     return prompt, [side[len(prompt) :] for side in sides]
 

@@ -36,12 +36,14 @@ class Chat(NamedTuple):
         messages: None if the record has a null there.
         arguments: For the template, with any `tools`.
         is_plain: Whether the two messages are a prompt and its completion, which no template renders.
+        is_implied: Whether that prompt is only what the text has in common with another.
     """
 
     where: str
     messages: list[Message] | None
     arguments: Mapping[str, Any] = {}
     is_plain: bool = False
+    is_implied: bool = False
 
 
 def find_chat_files(names: Sequence[str], *, is_resumed: bool = False) -> FoundFiles:

@@ -1,9 +1,10 @@
 """The weights in a Hugging Face folder, by their paths in the model, with any adapter's terms added."""
 
+import copy
 import glob
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +56,8 @@ class PretrainedWeights:
                     f"{folder / ADAPTER_WEIGHTS} is an adapter of another base: the weights in {self._folder} are not "
                     f"those that it was trained on. Name those as base_model_name_or_path in its {ADAPTER_CONFIG}."
                 )
-            self.add(terms, folder / ADAPTER_WEIGHTS)
+            self._check_terms(terms, folder / ADAPTER_WEIGHTS)
+            self._terms = [terms]
 
     def read(self, path: str, index: tuple[slice, ...] = ()) -> Any:
         """A weight or a shard of it. Of stacked experts, only those in the shard are read."""
@@ -69,18 +71,12 @@ class PretrainedWeights:
     def read_all(self) -> Iterator[tuple[str, np.ndarray]]:
         return ((path, self.read(path)) for path in self._variables)
 
-    def add(self, terms: Mapping[str, LowRank], source: Path) -> None:
-        """From now on, each tensor is read with its term of the adapter in `source`."""
-        shapes = {name: shape for path in self._variables for name, shape in self._tensor_shapes(path).items()}
-        for name, term in terms.items():
-            shape = len(term.b), term.a.shape[1]
-            if shapes.get(name) != shape and not self._is_unused(name):
-                found = f"has shape {shapes[name]}" if name in shapes else "is no weight of its own"
-                raise ValueError(
-                    f"{source} is an adapter of another base: it adds a matrix {shape} to {name}, which in "
-                    f"{self._folder} {found}."
-                )
-        self._terms.append(terms)
+    def plus(self, terms: Mapping[str, LowRank], source: Path) -> Self:
+        """The same files, of which each tensor is read with its term of the adapter in `source`."""
+        self._check_terms(terms, source)
+        merged = copy.copy(self)
+        merged._terms = [*self._terms, terms]
+        return merged
 
     def digest(self) -> str:
         """The hash of the tensors as they are stored, however those are cut into files."""
@@ -114,9 +110,9 @@ class PretrainedWeights:
             self._stored_variables = variables_by_path(abstract_model(stored_config))
         # A tied weight may be stored under any of its names.
         self._stored_as = {
-            original: copy
-            for copy, original in config.copied_tensors().items()
-            if original not in self._files and copy in self._files and not self._is_unused(copy)
+            original: twin
+            for twin, original in config.copied_tensors().items()
+            if original not in self._files and twin in self._files and not self._is_unused(twin)
         }
         expected = set()
         for path, variable in self._variables.items():
@@ -141,6 +137,17 @@ class PretrainedWeights:
             experts, n_in, n_out = shape
             return {name.format(expert): (n_out, n_in) for expert in range(experts)}
         return {name: shape[::-1] if path.endswith("/kernel") else shape}
+
+    def _check_terms(self, terms: Mapping[str, LowRank], source: Path) -> None:
+        shapes = {name: shape for path in self._variables for name, shape in self._tensor_shapes(path).items()}
+        for name, term in terms.items():
+            shape = len(term.b), term.a.shape[1]
+            if shapes.get(name) != shape and not self._is_unused(name):
+                found = f"has shape {shapes[name]}" if name in shapes else "is no weight of its own"
+                raise ValueError(
+                    f"{source} is an adapter of another base: it adds a matrix {shape} to {name}, which in "
+                    f"{self._folder} {found}."
+                )
 
     def _check_present(self, name: str) -> None:
         if name not in self._files:

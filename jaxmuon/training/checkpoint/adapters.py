@@ -62,6 +62,17 @@ def adapter_terms(saved: CheckpointReader, *, ema: bool = False) -> dict[str, Lo
 
 
 def merged_weights(saved: CheckpointReader, base: OpenBase, *, ema: bool = False) -> PretrainedWeights:
-    """It changes the `base`, which must have been checked."""
-    base.weights.add(adapter_terms(saved, ema=ema), saved.path)
-    return base.weights
+    return base.weights.plus(adapter_terms(saved, ema=ema), saved.path)
+
+
+def starting_model(saved: CheckpointReader, folder: RunFolder) -> tuple[str, str | None] | None:
+    """The name and the revision of the model that a run began as, unless it began at random."""
+    parent = saved.manifest.inherited.checkpoint
+    has_own_base = folder.base.is_dir() and not folder.base.is_symlink()
+    if saved.manifest.base and (has_own_base or not parent):  # Its adapters began at zero.
+        base = find_base(saved, folder).source
+        return base.name, base.revision
+    if parent:
+        return parent, None
+    model = stored_config(saved.manifest.config).model
+    return (model.pretrained, model.revision) if model.pretrained else None

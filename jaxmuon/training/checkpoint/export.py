@@ -25,7 +25,11 @@ from jaxmuon.training.run_folder import RunFolder
 
 _GENERATION_CONFIG = "generation_config.json"
 # A base may differ in these from the model that an adapter was trained in, and still give the same logits.
-_NO_LOGITS = {*SOURCE_FIELDS, "bos_token_id", "eos_token_id", "pad_token_id", "serving", "num_nextn_predict_layers"}
+_NO_LOGITS = {
+    *SOURCE_FIELDS,
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("serving", "num_nextn_predict_layers", "mtp_input"),
+}
 _LARGEST_SOUND = float(np.sqrt(np.finfo(np.float32).max))
 
 
@@ -107,8 +111,10 @@ def _write_adapter(saved: CheckpointReader, folder: RunFolder, out: Path, dtype:
     base = find_base(saved, folder).checked(together=False).source
     if adapters_base(base.name, base.revision):
         raise ValueError(f"The run's base {base.name} is an adapter too, which PEFT cannot load. Leave --adapter out.")
-    own = stored_config(saved.manifest.config).model.model_dump(exclude=_NO_LOGITS)
-    for key, value in pretrained_config(base.name, base.revision).model_dump(exclude=_NO_LOGITS).items():
+    settings = stored_config(saved.manifest.config)
+    of_base = pretrained_config(base.name, base.revision)
+    own = settings.model.as_trained(of_base.max_positions() or 0, settings.loss).model_dump()  # As a base of ours is.
+    for key, value in of_base.model_dump(exclude=_NO_LOGITS).items():
         if own.get(key) != value:
             raise ValueError(f"The run changed model.{key}, which an adapter's folder cannot say. Leave --adapter out.")
     _, companions = _described(saved, folder)

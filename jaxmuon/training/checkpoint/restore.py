@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import re
 import weakref
@@ -62,6 +63,13 @@ class CheckpointReader:
     @property
     def has_average(self) -> bool:
         return AVERAGE in self._stored
+
+    @property
+    def identity(self) -> str:
+        """What tells its weights from any others."""
+        manifest = self.manifest
+        facts = [manifest.checksums, manifest.updates, manifest.base and manifest.base["digest"]]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def check_has_average(self) -> None:
         if not self.has_average:

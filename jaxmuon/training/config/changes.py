@@ -14,7 +14,7 @@ Changes = Mapping[str, tuple[Any, Any]]
 
 # What the weights' and moments' meaning and the position in the data depend on. All else may change on resuming.
 _FIXED = (
-    *("init_from", "seed", "model.", "optimizer.name", "lora.", "loss.reference"),
+    *("init_from", "seed", "model.", "optimizer.name", "lora."),
     *("data.format", "data.seq_len", "data.held_out", "batch.size", "batch.ramp"),
 )
 _MAY_BE_UNSET = ("init_from", "model.pretrained", "model.revision")

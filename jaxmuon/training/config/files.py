@@ -70,6 +70,8 @@ def read_settings(source: ConfigSource, overrides: Sequence[str]) -> dict[str, A
     pretrained = _section(settings, "model").get("pretrained")
     if pretrained and isinstance(pretrained, str):
         settings["model"] = _pretrained_model(_section(settings, "model"), _section(resumed, "model"))
+    if _section(settings, "lora").get("rank") and isinstance(settings.get("optimizer"), dict):
+        settings["optimizer"] = {"name": "adamw"} | settings["optimizer"]  # On adapters it measured better than Muon.
     return _with_mtp_input(settings, resumed)
 
 
@@ -291,6 +293,8 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             before = family_of(_section(base, "model"))
             now = family_of(new_model)
             base = _without(base, "model", before.model_fields.keys() - now.model_fields.keys())
+    if _section(changes, "lora").get("rank", 0) is None:
+        base = _without(base, "lora", ["alpha", "targets"])
     if "path" in _section(changes, "data"):
         base = _without(base, "data", ["path"])
     return _merge(base, changes) if changes else base

@@ -52,9 +52,17 @@ class Sampler(NamedTuple):
         catalogs = [self._usable(source, samples=2 if self.data.held_out else 1) for source in sources]
         splits = [self._hold_out(x, catalog, history) for x, catalog in zip(sources, catalogs, strict=True)]
         limits = [split.limits(catalog) for split, catalog in zip(splits, catalogs, strict=True)]
+        held_out_prompts = [
+            source.tokens.prompt_hashes[split.is_held_out]
+            for source, split in zip(sources, splits, strict=True)
+            if isinstance(source.tokens, Pairs)
+        ]
         samples = []
         for source, catalog, split in zip(sources, catalogs, splits, strict=True):
-            training = self.training(source, trainable(catalog, limits))
+            lengths = trainable(catalog, limits)
+            if isinstance(source.tokens, Pairs):
+                lengths[np.isin(source.tokens.prompt_hashes, np.concatenate(held_out_prompts))] = 0
+            training = self.training(source, lengths)
             if not len(training):
                 raise ValueError(
                     f"{source.found.key}: {source.found.name} has nothing left to train on, as its documents are "

@@ -59,6 +59,8 @@ def _final_metrics(folder: Path) -> dict[str, float | None]:
     last = lines[-1]
     final: dict[str, float] = {name: int(last[name]) for name in ("step", "tokens_seen") if name in last}
     final["lm_loss"] = statistics.fmean(line.get("lm_loss", math.nan) for line in lines[-_LAST_STEPS:])
+    if "dpo_loss" in last:
+        final["dpo_loss"] = statistics.fmean(line.get("dpo_loss", math.nan) for line in lines[-_LAST_STEPS:])
     scored = [line for line in lines if any(name.startswith("eval_loss") for name in line)]
     if scored:
         final |= {name: x for name, x in scored[-1].items() if name.startswith(_SCORES)}

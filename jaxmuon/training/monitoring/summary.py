@@ -74,6 +74,10 @@ def log_new_optimizer() -> None:
     log_notes(["The branch has other adapters or another kind of loss, so its optimizer starts afresh."])
 
 
+def log_new_reference() -> None:
+    log_notes(["The reference is now init_from's model. To go on with that run's own, name it with loss.reference."])
+
+
 def log_changes(changes: Changes) -> None:
     for key, values in changes.items():
         if key == "kernels" and None in values:  # A mapping has lines of its own.

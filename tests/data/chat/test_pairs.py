@@ -83,6 +83,7 @@ def test_text_has_no_template_and_earlier_replies_are_prompt(opened):
         (WHOLE | {"prompt": "q", "rejected": [user("other"), reply("no")]}, "other prompts"),
         ({"chosen": [reply("yes")], "rejected": [reply("no")]}, "other prompts, or none"),
         ({"chosen": "yes", "rejected": "no"}, "other prompts, or none"),
+        ({"chosen": "What? 2", "rejected": "Who? me"}, "other prompts, or none"),
         ({"question": "q", "chosen": "it is", "rejected": "it is not"}, "'question', but no 'prompt'"),
         (WHOLE | {"rejected": [user("q")]}, "no reply in which they differ"),
         (WHOLE | {"rejected": "no"}, "must both be text"),

@@ -97,6 +97,14 @@ def test_the_default_targets_are_all_projections_outside_the_routed_experts():
     assert paths.keys() <= matrices
 
 
+def test_adapters_get_adamw_unless_another_is_named():
+    names = [
+        load_config("smollm2-chat", [f"model.pretrained={DATA}/llama", *x.split()]).optimizer.name
+        for x in ("", "lora.rank=2", "lora.rank=2 optimizer.name=muon")
+    ]
+    assert names == ["muon", "adamw", "muon"]
+
+
 def test_lr_ratio_reaches_each_factor():
     train_step = planned(configured("qwen2", "mesh.stage=1 optimizer.lr_ratio.*/lora_b=16"))
     ratios = train_step.rates.by_stack(train_step._frozen)
