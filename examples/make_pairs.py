@@ -1,4 +1,4 @@
-"""Prints preferences about the format that `make_chats.py` teaches: a reply should also say that it is sure.
+"""Prints preferences about the format that `make_chats.py` teaches: a reply in JSON goes before one in prose.
 
 python examples/make_pairs.py > pairs.jsonl
 """
@@ -14,8 +14,8 @@ PLURALS = {
 
 
 def pair(question: str, topic: str, answer: str) -> dict:
-    short = {"topic": topic, "answer": answer}
-    chosen, rejected = ([{"role": "assistant", "content": json.dumps(x)}] for x in (short | {"sure": True}, short))
+    replies = json.dumps({"topic": topic, "answer": answer}), f"The answer is {answer}."
+    chosen, rejected = ([{"role": "assistant", "content": reply}] for reply in replies)
     return {"prompt": [{"role": "user", "content": question}], "chosen": chosen, "rejected": rejected}
 
 
