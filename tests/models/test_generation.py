@@ -72,6 +72,7 @@ def test_grouped_attention_shares_a_selection_between_programs(monkeypatch):
 def test_a_prompt_goes_in_by_chunks_and_the_cache_grows(data_dir, monkeypatch):
     monkeypatch.setattr(cached, "PREFILL_CHUNK", 8)
     monkeypatch.setattr(cached, "SMALLEST_CACHE", 16)
+    monkeypatch.setattr("jaxmuon.models.ops.attention.cached._KEY_BLOCK", 8)
     assert_cache_changes_no_logit(load_pretrained(data_dir / "families/qwen3"), TOKENS[:1], prompt=19)
 
 
