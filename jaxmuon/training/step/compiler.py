@@ -55,7 +55,7 @@ def step_options(mesh: Mesh | AbstractMesh, *, has_fsdp: bool, has_exchange: boo
 
 
 def _cpu_options(is_small: bool) -> Options:
-    """What shortens compiling, on which a small run spends a third of its time."""
+    """Most shorten compiling, on which a small run spends a third of its time."""
     if jax.config.values["jax_disable_most_optimizations"]:
         return {}
     # LLVM's higher levels spend their time unrolling loops, and the step runs no faster for it.
@@ -63,6 +63,8 @@ def _cpu_options(is_small: bool) -> Options:
     if is_small and jax.__version_info__ < (0, 11):
         # The older emitters, gone from later versions, compile a third faster and run up to a tenth slower.
         options["xla_cpu_use_fusion_emitters"] = False
+    elif jax.__version_info__ < (0, 11):  # That version's YNNPACK also takes sums, and is slower at those than XLA.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_DOT"
     return options
 
 
