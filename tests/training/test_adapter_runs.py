@@ -41,6 +41,7 @@ def tuned(tmp_path_factory):
     return root / "run"
 
 
+@pytest.mark.slow
 def test_both_exports_are_the_base_plus_what_the_checkpoint_holds(tuned, tmp_path):
     factors = saved_weights(tuned, 4)
     assert {path[-6:] for path in factors} == {"lora_a", "lora_b"}
@@ -64,6 +65,7 @@ def test_both_exports_are_the_base_plus_what_the_checkpoint_holds(tuned, tmp_pat
         load_pretrained(config.parent)
 
 
+@pytest.mark.slow
 def test_a_run_finds_a_base_that_has_moved_and_refuses_another(tuned, tmp_path):
     run, base = shutil.copytree(tuned, tmp_path / "run"), tuned.with_name("base")
     shutil.rmtree(run / "checkpoints" / "4")

@@ -58,12 +58,13 @@ def test_eval_gives_the_loss_and_rewards_of_trl_in_every_form(policy, capsys):
             assert score["sources"][path][name] == pytest.approx(EXPECTED[f"{form}/{name}"], abs=2e-5), (form, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
         "batch.microbatches=3",
-        pytest.param("mesh.stage=2 mesh.context=2 mesh.tensor=2 batch.microbatches=3", marks=pytest.mark.slow),
-        pytest.param("mesh.data=3 mesh.context=2 batch.microbatches=1", marks=pytest.mark.slow),
+        "mesh.stage=2 mesh.context=2 mesh.tensor=2 batch.microbatches=3",
+        "mesh.data=3 mesh.context=2 batch.microbatches=1",
     ],
 )
 def test_a_step_has_the_loss_and_gradients_of_trl(policy, tmp_path, layout):

@@ -43,7 +43,7 @@ def test_its_samples_and_their_documents_are_those_of_a_source_that_is_listed(mo
     (listed,) = Phase(*settings, name="listed").data.training
     assert (len(by_file.split.catalog), len(listed.split.catalog), len(by_file)) == (4, 202, len(listed))
     for index in range(len(listed)):
-        np.testing.assert_array_equal(by_file.read(index), listed.read(index))
+        np.testing.assert_equal(by_file.read(index), listed.read(index))
 
 
 def test_no_copy_of_a_trained_document_is_scored_by_any_source(tmp_path):
