@@ -170,11 +170,11 @@ def test_greedy_tokens_are_the_uncached_models_and_a_second_call_compiles_nothin
 
 @pytest.mark.parametrize("case", slow("qwen3", "moonlight"))
 def test_decoding_updates_the_cache_in_place(case, data_dir):
-    decoder = CachedDecoder(load_pretrained(data_dir / "families" / case), np.zeros(1, int))
-    (run,), (caches,), place = decoder._groups, decoder._caches, (np.int32(1), np.int32(2), np.zeros(1, np.int32))
+    blocks = cached.CachedBlocks(load_pretrained(data_dir / "families" / case))
+    (run,), (caches,), place = blocks._groups, blocks._caches, (np.int32(1), np.int32(2), np.zeros(1, np.int32), None)
     x, capacity = np.zeros((1, 1, 24), np.float32), 4096
-    *_, caches = run.func.eval_shape(*run.args, x, None, caches, *place, capacity)
-    compiled = run.func.lower(*run.args, x, None, caches, *place, capacity).compile()
+    *_, caches = run.func.eval_shape(*run.args, (x, None), caches, *place, capacity)
+    compiled = run.func.lower(*run.args, (x, None), caches, *place, capacity).compile()
     assert compiled.memory_analysis().alias_size_in_bytes == sum(4 * x.size for x in jax.tree.leaves(caches))
     assert not re.search(r"4096\S* copy\(", compiled.as_text().partition("ENTRY")[2])
 
